@@ -1,0 +1,1 @@
+"""Fused operations on tensors, each with a PyTorch reference and Triton kernels."""

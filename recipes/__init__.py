@@ -1,0 +1,1 @@
+"""The bundled recipes and their data."""
