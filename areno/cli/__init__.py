@@ -1,0 +1,64 @@
+"""The `areno` command line.
+
+Each command is the function `NAME` in `areno/cli/NAME.py`. It imports torch and its kin inside its body, so that
+`areno --help` answers at once.
+"""
+
+import logging
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from areno import __version__
+from areno.errors import InputError
+
+# In the order that `areno --help` shows them.
+COMMANDS = [
+    "recipes",
+]
+
+# Plain help, because importing rich's renderer takes as long as everything else together.
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"areno {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _areno(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Fine-tune a language model on your own machine."""
+
+
+for _name in COMMANDS:
+    app.command(_name)(getattr(import_module(f"areno.cli.{_name}"), _name))
+
+
+class _Notices(logging.Handler):
+    """Writes to the `sys.stderr` of the moment, which a progress bar replaces to keep notices above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + self.format(record), file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command and exit: 0 when done, 2 when the user's input is wrong, 1 for anything else."""
+    log, notices = logging.getLogger("areno"), _Notices()
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(notices)
+    try:
+        app(arguments, prog_name="areno")
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    finally:
+        log.removeHandler(notices)
+        log.setLevel(level)
