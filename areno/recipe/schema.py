@@ -1,0 +1,295 @@
+"""Every key of a recipe, with its type, default and meaning."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section, locate
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+DEFAULT_LR = {"sft": (2e-4, 2e-5), "dpo": (2e-5, 1e-6), "grpo": (2e-5, 1e-6)}
+"""By method: with LoRA, and for all weights."""
+
+
+class HyperConnections(Section):
+    short_for = "streams"
+
+    streams: Annotated[int, Field(ge=2)] = 4
+    """Number of residual streams."""
+
+
+class Model(Section):
+    short_for = "name"
+
+    name: FolderOrHubId
+    """A hub id, or a folder with a transformers model."""
+    revision: Name | None = None
+    """Branch, tag or commit on the hub."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Precision of the computation. `auto` takes the fastest that the device supports."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` builds the model from its config alone."""
+    quantize: Literal["none", "nf4", "fp8"] = "none"
+    """Stores the frozen weights in fewer bits. Needs LoRA; `nf4` needs the `bitsandbytes` extra."""
+    trust_remote_code: bool = False
+    """Allows Python code from the model's repository to run."""
+    adapter: FolderOrHubId | None = None
+    """A PEFT adapter to go on training. Its own settings take the place of `lora`."""
+    tokenizer: FolderOrHubId | None = None
+    """Where the tokenizer comes from, if not from `name`."""
+    added_tokens: Annotated[list[Name], OneOrMore()] = Field(default=[])
+    """Tokens to add to the vocabulary. Their embeddings are trained."""
+    config: dict[str, Any] = Field(default={})
+    """Values to change in the model's config. With `init: random` and a `model_type`, the whole config."""
+    hyper_connections: HyperConnections | None = None
+    """Gives a dense model several residual streams, joined by manifold-constrained hyper-connections (mHC)."""
+
+
+class Columns(Section):
+    messages: Name | None = None
+    """Column with the whole conversation, in OpenAI or ShareGPT form."""
+    system: Name | None = None
+    """Column with the system prompt."""
+    prompt: Name | None = None
+    """Column with the user's message, or with the conversation so far."""
+    input: Name | None = None
+    """Column with text that follows the prompt after a blank line, as in Alpaca."""
+    response: Name | None = None
+    """Column with the answer to learn."""
+    chosen: Name | None = None
+    """Column with the preferred answer."""
+    rejected: Name | None = None
+    """Column with the answer that is not preferred."""
+    text: Name | None = None
+    """Column with plain text, which is trained whole and without a chat template."""
+    tools: Name | None = None
+    """Column with the tools that the assistant may call."""
+
+
+class Source(Section):
+    short_for = "path"
+
+    path: LocalPath | None = None
+    """A file, a folder of files or a glob: JSONL, JSON, CSV, TSV, Parquet or text, gzipped or not."""
+    hub: Name | None = None
+    """A data set on the Hugging Face hub, in place of `path`. Needs the `datasets` extra."""
+    subset: Name | None = None
+    """The hub data set's configuration."""
+    split: Name = "train"
+    """The hub data set's split, or a slice of it such as `train[:1000]`."""
+    weight: PositiveFloat = 1.0
+    """How often each row is seen in an epoch: 2 repeats the rows, 0.25 takes a seeded quarter of them."""
+    columns: Columns | None = None
+    """Takes the place of `data.columns` for this source."""
+    encoding: Name | None = None
+    """The files' text encoding, such as `cp1251`. UTF-8, UTF-16, UTF-32 and Windows-1252 need no naming."""
+
+    @model_validator(mode="after")
+    def _one_place(self) -> "Source":
+        if (self.path is None) == (self.hub is None):
+            raise ValueError("give either `path` or `hub`")
+        return self
+
+
+Sources = Annotated[list[Source], Field(min_length=1), OneOrMore()]
+
+
+class Data(Section):
+    short_for = "train"
+
+    train: Sources
+    """The training data: one source or a list of them."""
+    eval: Fraction | Sources | None = None
+    """Held-out data, given like `train`; or the fraction of `train` to hold out."""
+    columns: Columns | None = None
+    """Which column holds what. Needed only where the layout is not recognised."""
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    """Most tokens in a sequence."""
+    overlong: Literal["auto", "drop", "truncate", "split", "error"] = "auto"
+    """What becomes of a longer row. `auto` splits plain text into pieces and drops any other row."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """Which tokens of a conversation are trained: every assistant turn, the last one, or all tokens."""
+    packing: bool = True
+    """Joins rows end to end instead of padding them. Changes speed and memory only."""
+    chat_template: LocalPath | None = None
+    """A Jinja file to use in place of the tokenizer's chat template. It is saved with the result."""
+    template_options: dict[str, Any] = Field(default={})
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
+
+
+class Lora(Section):
+    rank: PositiveInt = 16
+    """Rank of each adapter."""
+    alpha: PositiveFloat = 32.0
+    """An adapter's output is scaled by `alpha / rank`."""
+    dropout: Fraction = 0.0
+    """Dropout on an adapter's input."""
+    targets: Literal["auto"] | Annotated[list[Name], Field(min_length=1), OneOrMore()] = "auto"
+    """Names of the modules to adapt, such as `[q_proj, v_proj, lm_head]`. `auto` takes the blocks' projections."""
+    dora: bool = False
+    """Also learns each output's magnitude (DoRA)."""
+    rslora: bool = False
+    """Scales by `alpha / sqrt(rank)` instead (rsLoRA)."""
+    experts: bool = False
+    """Also adapts the experts of a mixture-of-experts model."""
+
+
+class Train(Section):
+    epochs: PositiveFloat = 1.0
+    """Passes over the training data."""
+    steps: PositiveInt | None = None
+    """Number of optimiser steps. Takes the place of `epochs`."""
+    batch_size: PositiveInt = 16
+    """Rows per optimiser step, over all devices."""
+    micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
+    """Most tokens in one forward pass on one device. Changes speed and memory only."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """The optimiser."""
+    lr: NonNegativeFloat = 2e-4
+    """Peak learning rate. The default for dpo and grpo is 2e-5; with `lora: false`, 2e-5 for sft and 1e-6 for those."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Weight decay."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup: NonNegativeInt | Fraction = 0.03
+    """Length of the warm-up: a number of steps, or a fraction of the run."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    shuffle: bool = True
+    """Visits the rows in a new seeded order each epoch."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds the order of rows, the held-out split, new weights, dropout and sampling."""
+    save_every: NonNegativeInt = 200
+    """Steps between checkpoints; 0 saves one only when the run is interrupted."""
+    keep: PositiveInt = 2
+    """Number of checkpoints to keep."""
+    eval_every: NonNegativeInt = 100
+    """Steps between evaluations; 0 evaluates only at the start and the end."""
+    checkpointing: Literal["auto", "offload"] | bool = "auto"
+    """Recomputes activations to save memory. `offload` also moves each layer's input to the host."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """How several devices share the model: a copy on each, or a shard on each."""
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMore()] = Field(default=[])
+    """Where else to log metrics. Each needs the extra of its name."""
+
+    def total_steps(self, rows: int) -> int:
+        """The length of a run on this many rows. An epoch's last step may be short."""
+        return self.steps or math.ceil(round(self.epochs * math.ceil(rows / self.batch_size), 6))
+
+    def warmup_steps(self, total: int) -> int:
+        return self.warmup if isinstance(self.warmup, int) else math.ceil(round(self.warmup * total, 6))
+
+
+class Dpo(Section):
+    beta: PositiveFloat = 0.1
+    """How strongly the policy is held to the reference."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """The preference loss."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The share of preferences assumed to be wrong."""
+    sft_weight: NonNegativeFloat = 0.0
+    """Weight of an added SFT loss on the chosen answers."""
+
+    @model_validator(mode="after")
+    def _smoothing_needs_sigmoid(self) -> "Dpo":
+        if self.label_smoothing and self.loss == "ipo":
+            raise ValueError("`loss: ipo` has no label smoothing; remove one of the two")
+        return self
+
+
+class Reward(Section):
+    short_for = "name"
+
+    name: Name
+    """`exact_match`, `final_number`, `regex`, `valid_json`, or a function of your own as `file.py:function`."""
+    weight: float = 1.0
+    """Its factor in the total reward."""
+    field: Name = "answer"
+    """Column with the right answer. A row without an `answer` column gets its response under that name."""
+    pattern: Name | None = None
+    """The regular expression that `regex` looks for."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _locate_file(cls, name: Any) -> Any:
+        # The function's name rides along as part of the file's.
+        return locate(name) if isinstance(name, str) and re.search(r"\.py:\w+$", name) else name
+
+    @model_validator(mode="after")
+    def _regex_has_pattern(self) -> "Reward":
+        if self.name == "regex" and self.pattern is None:
+            raise ValueError("`regex` needs a pattern: write `{name: regex, pattern: ...}`")
+        return self
+
+
+class Grpo(Section):
+    rewards: Annotated[list[Reward], OneOrMore()] = Field(default=[])
+    """What a completion is scored by: one reward or a list of them."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Completions sampled for each prompt."""
+    max_new_tokens: PositiveInt = 256
+    """Most tokens in a completion."""
+    temperature: PositiveFloat = 1.0
+    """Sampling temperature."""
+    clip: PositiveFloat = 0.2
+    """The probability ratio is clipped to within this distance of 1."""
+    kl: NonNegativeFloat = 0.0
+    """Weight of the KL penalty towards the starting policy."""
+    iterations: PositiveInt = 1
+    """Optimiser steps taken on each set of samples."""
+    truncated: Literal["skip", "keep"] = "skip"
+    """Whether a completion that reaches `max_new_tokens` without ending is left out of the loss."""
+
+
+class Engine(Section):
+    patch: bool = True
+    """`false` runs stock transformers, for comparison."""
+    cuda_graphs: Literal["auto"] | bool = "auto"
+    """Replays the forward and backward pass as a CUDA graph. Changes speed and memory only."""
+
+
+class Recipe(Section):
+    """A training run. Only `model` and `data.train` are required."""
+
+    model: Model
+    """The model to start from."""
+    method: Literal["sft", "dpo", "grpo"] = "sft"
+    """Learn from examples (`sft`), from preferences (`dpo`) or from rewards (`grpo`)."""
+    data: Data
+    """What to train on."""
+    lora: Lora | Literal[False] = Lora()
+    """The adapters to train; `false` trains all weights."""
+    train: Train = Train()
+    """The optimiser, the schedule and the checkpoints."""
+    dpo: Dpo = Dpo()
+    """Settings of `method: dpo`."""
+    grpo: Grpo = Grpo()
+    """Settings of `method: grpo`."""
+    engine: Engine = Engine()
+    """The fused layers."""
+    output: Path = Path("runs/run")
+    """The run folder, relative to the working directory. A recipe file's default is `runs/` and the file's name."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> "Recipe":
+        if self.model.quantize != "none" and not self.lora:
+            raise ValueError("model.quantize: quantized weights cannot be trained; remove it, or `lora: false`")
+        if self.method == "grpo" and not self.grpo.rewards:
+            raise ValueError("method: grpo needs a reward; add one, such as `grpo: {rewards: final_number}`")
+        if "lr" not in self.train.model_fields_set:
+            with_lora, without = DEFAULT_LR[self.method]
+            self.train = self.train.model_copy(update={"lr": with_lora if self.lora else without})
+        return self
