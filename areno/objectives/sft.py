@@ -1,0 +1,18 @@
+"""Supervised fine-tuning: the negative log-likelihood of the trained tokens."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from areno.data import Batch, Row
+from areno.objectives.objective import Objective
+
+
+class SFT(Objective):
+    summed = True
+
+    def count(self, rows: Sequence[Row]) -> int:
+        return sum(row.trained_tokens for row in rows)
+
+    def loss(self, rows: Sequence[Row], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:
+        return {"loss": -logprobs.sum()}
