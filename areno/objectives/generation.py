@@ -1,0 +1,109 @@
+"""Batched generation from token ids, through transformers' `generate`."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The tokens written after a prompt. They end with a stop token unless the length limit `truncated` them."""
+
+    ids: list[int]
+    truncated: bool
+
+    def text(self, tokenizer: Any) -> str:
+        """What the model wrote, without the stop token."""
+        return tokenizer.decode(self.ids if self.truncated else self.ids[:-1], clean_up_tokenization_spaces=False)
+
+
+def generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    *,
+    stop_ids: Collection[int],
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    seeds: Sequence[int] | None = None,
+    batch_size: int = 32,
+) -> list[Completion]:
+    """Completes each prompt: greedily at temperature 0, else by sampling from softmax(logits / temperature).
+
+    The model's own generation settings (top-k, penalties) are set aside. Each sample is decided by its entry of
+    `seeds` (default: its index), whatever it is batched with, and torch's global generator is not touched.
+    """
+    seeds = range(len(prompts)) if seeds is None else seeds
+    by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    done: dict[int, Completion] = {}
+    with _decoding(model):
+        for start in range(0, len(prompts), batch_size):
+            batch = by_length[start : start + batch_size]
+            input_ids, attention_mask = _pad_left([prompts[index] for index in batch], model.device)
+            processors = LogitsProcessorList()
+            if temperature > 0:
+                draws = torch.stack([_uniform(seeds[index], max_new_tokens) for index in batch], dim=1)
+                processors.append(_SeededSampler(draws.to(model.device), temperature))
+            output = model.generate(
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                logits_processor=processors,
+                generation_config=GenerationConfig(
+                    max_new_tokens=max_new_tokens, eos_token_id=sorted(stop_ids) or None, pad_token_id=0
+                ),
+            )
+            for index, ids in zip(batch, output[:, input_ids.shape[1] :].tolist(), strict=True):
+                done[index] = _cut_at_stop(ids, stop_ids)
+    return [done[index] for index in range(len(prompts))]
+
+
+class _SeededSampler:
+    """A logits processor that samples by inverting the cumulative distribution, and leaves greedy search one choice."""
+
+    def __init__(self, draws: Tensor, temperature: float) -> None:
+        self.draws = iter(draws)  # [steps, batch], in (0, 1]
+        self.temperature = temperature
+
+    def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
+        cumulative = (logits / self.temperature).softmax(-1).cumsum(-1)
+        token = torch.searchsorted(cumulative, next(self.draws)[:, None] * cumulative[:, -1:])
+        return torch.full_like(logits, -torch.inf).scatter_(-1, token.clamp_(max=logits.shape[-1] - 1), 0.0)
+
+
+def _uniform(seed: int, steps: int) -> Tensor:
+    # One spare draw: `generate` may run a step ahead of its stop check.
+    return 1 - torch.rand(steps + 1, generator=torch.Generator().manual_seed(seed))
+
+
+def _pad_left(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    width = max(map(len, prompts))
+    input_ids = [[0] * (width - len(prompt)) + [int(token) for token in prompt] for prompt in prompts]
+    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return torch.tensor(input_ids, device=device), torch.tensor(attention_mask, device=device)
+
+
+def _cut_at_stop(ids: list[int], stop_ids: Collection[int]) -> Completion:
+    for position, token in enumerate(ids):
+        if token in stop_ids:
+            return Completion(ids[: position + 1], truncated=False)
+    return Completion(ids, truncated=True)
+
+
+@contextmanager
+def _decoding(model: Any) -> Iterator[None]:
+    """Evaluation mode, without the checkpoint's generation settings, which `generate` would merge into ours."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    modes = {module: module.training for module in model.modules()}
+    settings = base.generation_config
+    model.eval()
+    base.generation_config = GenerationConfig()
+    try:
+        yield
+    finally:
+        base.generation_config = settings
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from areno.objectives.generation import generate
+
+PROMPTS = [[3, 4], [5, 6, 7, 8, 9], [1], [9, 2, 2]]
+
+
+@pytest.fixture
+def model(device):
+    config = LlamaConfig(
+        vocab_size=12,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.3,
+    )
+    return LlamaForCausalLM(config).to(device)
+
+
+def next_logits(model, ids):
+    return model(torch.tensor([ids], device=model.device)).logits[0, -1].detach()
+
+
+def test_greedy_completions_equal_one_prompt_at_a_time_without_a_cache(model):
+    model.generation_config.update(repetition_penalty=5.0, do_sample=True, top_k=2)
+    stop = int(next_logits(model, PROMPTS[1]).argmax())
+    completions = generate(model, PROMPTS, stop_ids={stop}, max_new_tokens=5, batch_size=3)
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        expected = []
+        while len(expected) < 5 and stop not in expected:
+            expected.append(int(next_logits(model, prompt + expected).argmax()))
+        assert (completion.ids, completion.truncated) == (expected, stop not in expected)
+    assert {completion.truncated for completion in completions} == {True, False}
+    assert model.training and model.generation_config.repetition_penalty == 5.0
+
+
+def test_samples_follow_the_tempered_distribution(model):
+    model.generation_config.update(do_sample=True, top_k=2)
+    completions = generate(model, [[3, 4]] * 4000, stop_ids=(), max_new_tokens=1, temperature=1.7, batch_size=4000)
+    frequencies = torch.tensor([completion.ids[0] for completion in completions]).bincount(minlength=12) / 4000
+    expected = (next_logits(model, [3, 4]).cpu() / 1.7).softmax(-1)
+    assert ((frequencies - expected).abs() <= 4 * (expected * (1 - expected) / 4000).sqrt()).all()
+
+
+def test_a_sample_depends_on_its_seed_alone(model):
+    def sample(prompts, seeds, batch_size):
+        options = {"stop_ids": {0}, "max_new_tokens": 8, "temperature": 1.0}
+        return generate(model, prompts, seeds=seeds, batch_size=batch_size, **options)
+
+    state = torch.get_rng_state()
+    together = sample(PROMPTS, [10, 11, 12, 13], 4)
+    assert sample(PROMPTS[::-1], [13, 12, 11, 10], 1) == together[::-1]
+    assert sample(PROMPTS, [20, 21, 22, 23], 4) != together
+    assert torch.equal(state, torch.get_rng_state())
