@@ -1,13 +1,15 @@
 """Batched generation from token ids, through transformers' `generate`."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
+
+from areno.objectives.replay import can_replay, replaying, static_cache
 
 
 @dataclass(frozen=True)
@@ -31,34 +33,42 @@ def generate(
     temperature: float = 0.0,
     seeds: Sequence[int] | None = None,
     batch_size: int = 32,
+    cuda_graphs: bool = True,
 ) -> list[Completion]:
     """Completes each prompt: greedily at temperature 0, else by sampling from softmax(logits / temperature).
 
     The model's own generation settings (top-k, penalties) are set aside. Each sample is decided by its entry of
     `seeds` (default: its index), whatever it is batched with, and torch's global generator is not touched.
+    `batch_size` is halved until it fits the GPU's memory.
     """
     seeds = range(len(prompts)) if seeds is None else seeds
-    by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    done: dict[int, Completion] = {}
-    with _decoding(model):
-        for start in range(0, len(prompts), batch_size):
-            batch = by_length[start : start + batch_size]
-            input_ids, attention_mask = _pad_left([prompts[index] for index in batch], model.device)
-            processors = LogitsProcessorList()
-            if temperature > 0:
-                draws = torch.stack([_uniform(seeds[index], max_new_tokens) for index in batch], dim=1)
-                processors.append(_SeededSampler(draws.to(model.device), temperature))
-            output = model.generate(
-                input_ids=input_ids,
-                attention_mask=attention_mask,
-                logits_processor=processors,
-                generation_config=GenerationConfig(
-                    max_new_tokens=max_new_tokens, eos_token_id=sorted(stop_ids) or None, pad_token_id=0
-                ),
-            )
-            for index, ids in zip(batch, output[:, input_ids.shape[1] :].tolist(), strict=True):
-                done[index] = _cut_at_stop(ids, stop_ids)
-    return [done[index] for index in range(len(prompts))]
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    replay = cuda_graphs and can_replay(base)
+    config = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
+
+    def complete(batch: list[int]) -> list[list[int]]:
+        input_ids, attention_mask = _pad_left([prompts[index] for index in batch], base.device)
+        width = input_ids.shape[1]
+        options: dict[str, Any] = {"attention_mask": attention_mask, "generation_config": config}
+        if temperature > 0:
+            draws = torch.stack([_uniform(seeds[index], max_new_tokens) for index in batch], dim=1)
+            options["logits_processor"] = LogitsProcessorList([_SeededSampler(draws.to(base.device), temperature)])
+        if replay:
+            # The attention kernels want a mask whose rows are aligned.
+            options["past_key_values"] = static_cache(base, -(-(width + max_new_tokens) // 16) * 16)
+        return model.generate(input_ids=input_ids, **options)[:, width:].tolist()
+
+    waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    written: dict[int, list[int]] = {}
+    with _decoding(base), replaying(base) if replay else nullcontext():
+        while batch := waiting[len(written) : len(written) + batch_size]:
+            try:
+                written.update(zip(batch, complete(batch), strict=True))
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                batch_size = len(batch) // 2
+    return [_cut_at_stop(written[index], stop_ids) for index in range(len(prompts))]
 
 
 class _SeededSampler:
@@ -96,14 +106,18 @@ def _cut_at_stop(ids: list[int], stop_ids: Collection[int]) -> Completion:
 @contextmanager
 def _decoding(model: Any) -> Iterator[None]:
     """Evaluation mode, without the checkpoint's generation settings, which `generate` would merge into ours."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     modes = {module: module.training for module in model.modules()}
-    settings = base.generation_config
+    settings = model.generation_config
     model.eval()
-    base.generation_config = GenerationConfig()
+    model.generation_config = GenerationConfig()
+    # With a cache, transformers fails to compute the router's auxiliary loss.
+    if balancing := getattr(model.config, "output_router_logits", False):
+        model.config.output_router_logits = False
     try:
         yield
     finally:
-        base.generation_config = settings
+        if balancing:
+            model.config.output_router_logits = True
+        model.generation_config = settings
         for module, training in modes.items():
             module.training = training

@@ -250,8 +250,8 @@ class Grpo(Section):
     """Weight of the KL penalty towards the starting policy."""
     iterations: PositiveInt = 1
     """Optimiser steps taken on each set of samples."""
-    truncated: Literal["skip", "keep"] = "skip"
-    """Whether a completion that reaches `max_new_tokens` without ending is left out of the loss."""
+    truncated: Literal["keep", "skip"] = "keep"
+    """A completion cut off at `max_new_tokens` is trained on with the reward it got, or left out of the loss."""
 
 
 class Engine(Section):

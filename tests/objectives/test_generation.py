@@ -2,7 +2,9 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from areno.objectives import generation
 from areno.objectives.generation import generate
+from tests import tiny
 
 PROMPTS = [[3, 4], [5, 6, 7, 8, 9], [1], [9, 2, 2]]
 
@@ -55,3 +57,34 @@ def test_a_sample_depends_on_its_seed_alone(model):
     assert sample(PROMPTS[::-1], [13, 12, 11, 10], 1) == together[::-1]
     assert sample(PROMPTS, [20, 21, 22, 23], 4) != together
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_batch_that_does_not_fit_is_halved(model):
+    expected = generate(model, PROMPTS, stop_ids={0}, max_new_tokens=3, temperature=1.0)
+
+    def two_at_most(module, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    model.get_input_embeddings().register_forward_pre_hook(two_at_most)
+    assert generate(model, PROMPTS, stop_ids={0}, max_new_tokens=3, temperature=1.0) == expected
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("llama", {}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("mistral", {"sliding_window": 4}),
+        ("gemma3_text", {"sliding_window": 4, "head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("mixtral", {"output_router_logits": True}),
+    ],
+)
+def test_the_static_cache_and_cuda_graphs_change_no_token(device, monkeypatch, model_type, config):
+    model = tiny.model(model_type, **config).to(device)
+    options = {"stop_ids": {0}, "max_new_tokens": 12, "temperature": 0.5}
+    expected = generate(model, PROMPTS, cuda_graphs=False, **options)
+    if device.type == "cpu":  # which then takes the static cache, but replays nothing
+        monkeypatch.setattr(generation, "can_replay", lambda model: True)
+    assert generation.can_replay(model)
+    assert generate(model, PROMPTS, **options) == expected
