@@ -1,9 +1,35 @@
-"""From files to token ids: read records, bring them to one conversation form, encode with a loss mask, pack.
+"""From files to token ids.
 
-Only `areno.data.batch` imports torch.
+readers/      a file's rows, as records
+sample        a record in any layout, in one form (layouts, messages)
+encoder       its ids and loss mask, by the model's own template (template, turns, control)
+policy        the rows that a method trains on
+cache, store  those rows on disk
+preparation   the train and eval data sets (dataset, summary)
+packing       a step's rows in micro-batches
+batch         those as tensors; the only module that imports torch
 """
 
+from areno.data.dataset import Dataset
+from areno.data.encoder import Encoder
 from areno.data.packing import balance, micro_batches
-from areno.data.rows import IGNORED, Row, TokenSequence
+from areno.data.preparation import Prepared, prepare
+from areno.data.rows import IGNORED, Row, TokenSequence, prompt_and_answer
+from areno.data.sample import Sample, samples
+from areno.data.tokenizer import load_tokenizer
 
-__all__ = ["IGNORED", "Row", "TokenSequence", "balance", "micro_batches"]
+__all__ = [
+    "IGNORED",
+    "Dataset",
+    "Encoder",
+    "Prepared",
+    "Row",
+    "Sample",
+    "TokenSequence",
+    "balance",
+    "load_tokenizer",
+    "micro_batches",
+    "prepare",
+    "prompt_and_answer",
+    "samples",
+]

@@ -43,7 +43,7 @@ class Row:
     index: int = 0
     """Its place in its data set."""
     fields: dict[str, Any] = field(default_factory=dict)
-    """For grpo, what rewards may look at: the record's columns, with its response as `answer` if it has no such column."""
+    """For grpo, what rewards may look at: see `Sample.fields`."""
 
     @property
     def token_count(self) -> int:
@@ -56,3 +56,10 @@ class Row:
     @property
     def where(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+def prompt_and_answer(sequence: TokenSequence) -> tuple[list[int], list[int]]:
+    """The ids before the last trained span, and those in it."""
+    edges = np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False))
+    start, end = edges[-2:] if len(edges) else (len(sequence), len(sequence))
+    return sequence.ids[:start].tolist(), sequence.ids[start:end].tolist()

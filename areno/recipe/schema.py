@@ -178,6 +178,8 @@ class Train(Section):
     """Number of checkpoints to keep."""
     eval_every: NonNegativeInt = 100
     """Steps between evaluations; 0 evaluates only at the start and the end."""
+    samples: NonNegativeInt = 3
+    """Number of prompts that the model answers before and after training, for the report."""
     checkpointing: Literal["auto", "offload"] | bool = "auto"
     """Recomputes activations to save memory. `offload` also moves each layer's input to the host."""
     parallel: Literal["ddp", "fsdp"] = "ddp"

@@ -1,0 +1,92 @@
+"""Encoding a source once: stores are kept under a key of everything that decides their content."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from areno.data.encoder import Encoder
+from areno.data.policy import Policy, encode_samples
+from areno.data.readers import files_of, format_of, hub_dataset
+from areno.data.sample import Sample, chosen_columns, read_samples
+from areno.data.store import Store, write_store
+from areno.errors import InputError
+from areno.recipe.schema import Recipe, Source
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "areno"
+    return Path(os.environ.get("ARENO_CACHE") or default).expanduser() / "tokens"
+
+
+def open_store(source: Source, recipe: Recipe, encoder: Encoder, policy: Policy) -> Store:
+    """Any number of processes may call this at once. One encodes, and the others wait for it."""
+    paths = files_of(source)
+    files = [source.hub] if source.hub else list(map(str, paths))
+    content = hub_dataset(source)._fingerprint if source.hub else [(format_of(p), _file_hash(p)) for p in paths]
+    settings = [source.encoding, chosen_columns(source, recipe), asdict(policy)]
+    key = json.dumps([content, settings, encoder.fingerprint, _code_hash()])
+    folder = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if store := _whole_store(folder, files):
+        return store
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not _whole_store(folder, files):
+                _encode(folder, _with_progress(read_samples(source, recipe)), encoder, policy, files)
+    except OSError as error:
+        raise InputError(
+            f"the token cache {folder.parent} cannot be written: {error.strerror}. "
+            "Make room there, or set ARENO_CACHE to another folder."
+        ) from None
+    return Store(folder, files)
+
+
+def _whole_store(folder: Path, files: list[str]) -> Store | None:
+    try:
+        return Store(folder, files)
+    except (OSError, ValueError):
+        return None
+
+
+def _encode(folder: Path, samples: Iterator[Sample], encoder: Encoder, policy: Policy, files: list[str]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)  # what a killed process left
+    folder.mkdir()
+    try:
+        write_store(folder, encode_samples(samples, encoder, policy), files)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _with_progress(samples: Iterator[Sample]) -> Iterator[Sample]:
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("Encoding row {task.completed:,}"), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        yield from progress.track(samples)
+
+
+def _file_hash(path: Path) -> str:
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    return digest.hexdigest()
+
+
+@cache
+def _code_hash() -> list[str]:
+    """A change to how data is read or encoded must not be hidden by an old store."""
+    package = Path(__file__).parent
+    return [_file_hash(path) for path in sorted([*package.rglob("*.py"), package.with_name("textfile.py")])]

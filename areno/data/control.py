@@ -1,0 +1,81 @@
+"""Keeping what a message says from being taken for the conversation's structure.
+
+A control token's spelling in a message is swapped for an alias before the template sees it. In the rendered text,
+the true spellings are then the template's own. Swapping once more gives the messages their text back and the
+template's tokens the aliases, and a second tokenizer that knows the tokens by their aliases alone does the rest.
+An alias is as long as its token, so positions in the text hold throughout.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+_RARE_IDEOGRAPHS = 0x20000  # printable, so that neither JSON nor `repr` in a template rewrites them
+
+Encoded = tuple[list[int], Any]
+"""Token ids, and the `tokenizers.Encoding` with their offsets in the text."""
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the spellings; nothing, if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+class ControlTokens:
+    def __init__(self, backend: Tokenizer, tokens: dict[int, AddedToken]) -> None:
+        self._backend, self._tokens = backend, tokens
+        spellings = [token.content for token in tokens.values()]
+        self._aliases = {text: chr(_RARE_IDEOGRAPHS + i) + text[1:] for i, text in enumerate(spellings)}
+        self._swaps = self._aliases | {alias: text for text, alias in self._aliases.items()}
+        self.pattern = any_of(spellings)
+        self._alias_pattern, self._either = any_of(self._aliases.values()), any_of(self._swaps)
+
+    def hide(self, value: Any) -> Any:
+        """A copy of messages or tools in which no string spells a control token."""
+        if isinstance(value, str):
+            return self.pattern.sub(lambda match: self._aliases[match[0]], value)
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        return [self.hide(item) for item in value] if isinstance(value, list) else value
+
+    def has_hidden(self, text: str) -> bool:
+        return not text.isascii() and self._alias_pattern.search(text) is not None
+
+    def reset(self) -> None:
+        """Clears the settings that transformers leaves on the tokenizer from its last call."""
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = False
+
+    def tokenize(self, texts: list[str]) -> list[Encoded]:
+        """Tokenizes rendered text: its control tokens as such, and what was hidden as ordinary text."""
+        self.reset()
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        return [
+            self._tokenize_hidden(text) if self.has_hidden(text) else (encoding.ids, encoding)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+    def _tokenize_hidden(self, text: str) -> Encoded:
+        tokenizer, true_ids = self._aliased
+        encoding = tokenizer.encode(self._either.sub(lambda match: self._swaps[match[0]], text), None, False, False)
+        return [true_ids.get(token, token) for token in encoding.ids], encoding
+
+    @cached_property
+    def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
+        tokenizer, true_ids = Tokenizer.from_str(self._backend.to_str()), {}
+
+        def respelt(token: AddedToken, content: str, special: bool) -> AddedToken:
+            flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
+            return AddedToken(content, special=special, **flags)
+
+        tokens = self._tokens.values()
+        tokenizer.add_special_tokens([respelt(token, token.content, True) for token in tokens if not token.special])
+        tokenizer.add_tokens([respelt(token, self._aliases[token.content], False) for token in tokens])
+        tokenizer.encode_special_tokens = True  # which means: as text
+        for token_id, token in self._tokens.items():
+            true_ids[tokenizer.token_to_id(self._aliases[token.content])] = token_id
+        return tokenizer, true_ids

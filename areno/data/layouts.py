@@ -1,0 +1,111 @@
+"""Which column plays which part, from the columns' names."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from areno.errors import InputError
+from areno.textfile import plain_name
+
+NAMES = {
+    "input_ids": ["input_ids"],
+    "labels": ["labels"],
+    "messages": ["messages", "conversations", "conversation", "dialogue", "dialog", "chat"],
+    "system": ["system", "system_prompt", "system_message"],
+    "prompt": ["prompt", "instruction", "question", "query", "problem", "user", "human"],
+    "input": ["input", "context"],
+    "response": ["response", "completion", "output", "answer", "solution", "target", "assistant", "reply"],
+    "chosen": ["chosen", "chosen_response", "response_chosen", "preferred_output"],
+    "rejected": ["rejected", "rejected_response", "response_rejected", "non_preferred_output"],
+    "text": ["text", "content", "document"],
+    "tools": ["tools", "functions"],
+    "history": ["history"],
+}
+"""For each part, the column names that are taken to mean it."""
+
+_PART = {name: part for part, names in NAMES.items() for name in names}
+_PART |= {f"{name}s": _PART[name] for name in ("prompt", "instruction", "question", "response", "answer", "output")}
+
+_CONTEXT = ("system", "tools")
+_QUESTION = (*_CONTEXT, "history", "input")
+_TOKENS = (("input_ids",), ("labels",))
+_CHAT = (("messages",), _CONTEXT)
+_PAIR = (("prompt", "response"), _QUESTION)
+_PREFERENCE = (("chosen", "rejected"), ("prompt", *_QUESTION))
+_CHAT_PREFERENCE = (("messages", "chosen", "rejected"), _CONTEXT)
+# For each method, in order of precedence: the parts that a layout needs, and those that it may have.
+_LAYOUTS = {
+    "sft": [_TOKENS, _CHAT_PREFERENCE, _CHAT, _PAIR, _PREFERENCE, (("text",), ())],
+    "dpo": [_CHAT_PREFERENCE, _PREFERENCE],
+    "grpo": [_CHAT, _PAIR, (("prompt",), _QUESTION), _PREFERENCE],
+}
+_WANTED = {"sft": ("prompt", "response"), "dpo": ("prompt", "chosen", "rejected"), "grpo": ("prompt",)}
+
+Choices = tuple[tuple[str, str], ...]
+"""A recipe's `columns`, as (part, column) pairs."""
+
+
+def count_known(chosen: Choices, cells: Sequence[str]) -> int:
+    """How many of the cells are names of columns that play a part."""
+    names = {plain_name(column) for _, column in chosen}
+    return sum(name in _PART or name in names for name in (plain_name(cell) for cell in cells if len(cell) < 200))
+
+
+@lru_cache(maxsize=256)
+def find_layout(columns: tuple[str, ...], chosen: Choices, method: str) -> dict[str, str]:
+    """Maps each part in use to its column."""
+    named = {part: _named(columns, part, name) for part, name in chosen}
+    candidates: dict[str, list[str]] = {part: [column] for part, column in named.items() if column}
+    for column in columns:
+        part = _PART.get(plain_name(column))
+        if part and part not in named and column not in named.values():
+            candidates.setdefault(part, []).append(column)
+    if "prompt" not in candidates and "input" in candidates and "input" not in named:
+        candidates["prompt"] = candidates.pop("input")
+    answers = [column for column in candidates.get("response", []) if plain_name(column) == "answer"]
+    if method == "grpo" and answers:  # rewards compare with the answer, not with a worked solution beside it
+        candidates["response"] = answers
+
+    for needed, optional in _LAYOUTS[method]:
+        if not set(needed) <= set(candidates) or not set(named) <= {*needed, *optional}:
+            continue
+        if needed == ("text",) and "text" not in named and {"prompt", "response"} & set(candidates):
+            break  # more likely half of a pair than a document
+        parts = [part for part in (*needed, *optional) if part in candidates]
+        if unclear := next((part for part in parts if len(candidates[part]) > 1), None):
+            raise InputError(
+                f"{' and '.join(map(repr, candidates[unclear]))} could each be the {unclear}. "
+                f"Choose under `data` in the recipe:\n  columns: {{{unclear}: {_yaml(candidates[unclear][0])}}}"
+            )
+        return {part: candidates[part][0] for part in parts}
+    raise InputError(_unknown_layout(columns, candidates, method))
+
+
+def _named(columns: tuple[str, ...], part: str, name: str) -> str:
+    matches = [name] if name in columns else [c for c in columns if plain_name(c) == plain_name(name)]
+    if len(matches) == 1:
+        return matches[0]
+    if not matches and part in _QUESTION:
+        return ""  # rows may leave out what is optional; a column that no row has is caught after the last
+    raise InputError(f"`columns` takes the {part} from {name!r}, but the row's columns are {_listed(columns)}.")
+
+
+def _unknown_layout(columns: tuple[str, ...], candidates: dict[str, list[str]], method: str) -> str:
+    taken = {part: candidates[part][0] for part in _WANTED[method] if part in candidates}
+    spare = [c for c in columns if c not in taken.values() and plain_name(c) not in ("id", "idx", "index")]
+    if method == "sft" and not taken and len(spare) == 1:
+        taken = {"text": spare[0]}
+    else:
+        taken = {part: taken.get(part) or (spare.pop(0) if spare else "COLUMN") for part in _WANTED[method]}
+    return (
+        f"no layout for {method} has the columns {_listed(columns)}. If the row is whole and a table has its header, "
+        "say which column is which under `data` in the recipe, for example:\n"
+        f"  columns: {{{', '.join(f'{part}: {_yaml(column)}' for part, column in taken.items())}}}"
+    )
+
+
+def _listed(columns: tuple[str, ...]) -> str:
+    return ", ".join(repr(column[:40]) for column in columns[:30]) or "(none)"
+
+
+def _yaml(column: str) -> str:
+    return column if column.isidentifier() else "'" + column[:40].replace("'", "''") + "'"

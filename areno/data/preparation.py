@@ -1,0 +1,116 @@
+"""From a recipe to the data sets of a run."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from areno.data.cache import open_store
+from areno.data.dataset import Dataset
+from areno.data.encoder import Encoder
+from areno.data.policy import Policy
+from areno.data.readers import files_of
+from areno.data.store import Store
+from areno.data.summary import merged_tally, summarize
+from areno.errors import InputError
+from areno.recipe.schema import Data, Recipe, Source
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Dataset
+    eval: Dataset | None
+    summary: dict[str, Any]
+    hash: str
+    """Of both data sets' tokens, masks and order. It does not depend on where or in what form the files are kept."""
+
+
+def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False) -> Prepared:
+    """Reads, encodes and splits the recipe's data. Unless `quiet`, warns of rows that were dropped or changed."""
+    data, random = recipe.data, np.random.default_rng(recipe.train.seed)
+    eval_sources = data.eval if isinstance(data.eval, list) else []
+    for source in data.train + eval_sources:
+        files_of(source)  # a missing file is told now, not after the others are encoded
+    encoder = Encoder(tokenizer, data.template_options)
+    policy = Policy(recipe.method, data.train_on, _max_length(data, tokenizer), data.overlong)
+
+    def load(sources: list[Source]) -> Dataset:
+        return Dataset([_filled(open_store(source, recipe, encoder, policy)) for source in sources])
+
+    train, held_out = load(data.train), None
+    if eval_sources:
+        held_out = _mix(load(eval_sources), eval_sources, random)
+    elif isinstance(data.eval, float) and data.eval:
+        held = _hold_out(train, data.eval, random)
+        train, held_out = Dataset(train.stores, train.picks[~held]), Dataset(train.stores, train.picks[held])
+    # The weights have a stream of their own, so that a change to the eval data leaves the training rows alone.
+    train = _mix(train, data.train, np.random.default_rng([recipe.train.seed, 1]))
+
+    summary = summarize(train, held_out)
+    if not quiet:
+        _warn(summary)
+    digests = [hashlib.sha256(part.column("digest")).digest() for part in (train, held_out) if part]
+    return Prepared(train, held_out, summary, hashlib.sha256(b"".join(digests)).hexdigest()[:16])
+
+
+def _max_length(data: Data, tokenizer: Any) -> int:
+    """The default gives way to a model with a shorter context."""
+    is_default = data.max_length == Data.model_fields["max_length"].default
+    return min(data.max_length, int(tokenizer.model_max_length)) if is_default else data.max_length
+
+
+def _filled(store: Store) -> Store:
+    if len(store):
+        return store
+    name = store.files[0] + (f" and {len(store.files) - 1} more" if len(store.files) > 1 else "")
+    dropped = merged_tally([store], "dropped")
+    if not dropped:
+        raise InputError(f"{name}: there are no rows in it.")
+    reasons = "; ".join(
+        f"{reason}: {tally['count']:,}, first at {tally['first'][0]}" for reason, tally in dropped.items()
+    )
+    remedy = "Raise `data.max_length`." if "longer" in reasons or "first " in "".join(dropped) else "Check the columns."
+    raise InputError(f"{name}: no row is left to learn from ({reasons}). {remedy}")
+
+
+def _hold_out(dataset: Dataset, fraction: float, random: np.random.Generator) -> NDArray[np.bool_]:
+    """Marks the eval rows. Rows with the same first question stay together, unless few questions make that crude."""
+    if len(dataset) < 2:
+        raise InputError("`data.eval` holds out a share of the rows, but there is only one. Remove it, or add rows.")
+    wanted = min(max(round(fraction * len(dataset)), 1), len(dataset) - 1)
+    for keys in (dataset.column("topic"), dataset.column("digest"), dataset.picks):
+        _, group_of, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        held, missing = np.zeros(len(sizes), dtype=np.bool_), wanted
+        for group in random.permutation(len(sizes)):
+            if sizes[group] <= missing:
+                held[group], missing = True, missing - sizes[group]
+            if not missing:
+                break
+        if missing <= wanted // 4:
+            break
+    return held[group_of]
+
+
+def _mix(dataset: Dataset, sources: list[Source], random: np.random.Generator) -> Dataset:
+    """Takes each source's rows `weight` times: all of them for each whole unit, and a sample for the rest."""
+    ends = np.cumsum([len(store) for store in dataset.stores])
+    picks = []
+    for source, rows in zip(sources, np.split(dataset.picks, np.searchsorted(dataset.picks, ends[:-1])), strict=True):
+        if len(rows):
+            whole, rest = divmod(max(round(source.weight * len(rows)), 1), len(rows))
+            picks += [np.tile(rows, whole), np.sort(random.choice(rows, rest, replace=False))]
+    return Dataset(dataset.stores, np.concatenate(picks))
+
+
+def _warn(summary: dict[str, Any]) -> None:
+    for split in ("train", "eval"):
+        for kind, verb in (("dropped", " dropped"), ("notes", "")):
+            for reason, tally in (summary[split] or {}).get(kind, {}).items():
+                log.warning(f"{tally['count']:,} {split} row(s){verb}: {reason} (first at {tally['first'][0]})")
+    if summary["overlap"] and (seen := summary["overlap"]["rows"]):
+        log.warning(f"{seen:,} eval row(s) are also trained on, so the eval loss is too hopeful.")

@@ -1,0 +1,28 @@
+"""A row as its file has it, and the limits that every reader holds it to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from areno.errors import InputError
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several."
+TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels."
+
+
+class Record(NamedTuple):
+    values: dict[str, Any]
+    file: str
+    line: int
+    """Where the row starts; in Parquet and hub data, its number. Counted from 1."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Puts a place in front of the message of any `InputError` inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None

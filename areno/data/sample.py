@@ -1,0 +1,189 @@
+"""From a record in any layout to a sample: a conversation, a pair of them, a document or ready tokens."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from areno.data.layouts import Choices, count_known, find_layout
+from areno.data.messages import Message, as_messages, as_text, as_tools, is_absent, is_conversation, unpack
+from areno.data.readers import read_source
+from areno.data.readers.record import Record, located
+from areno.data.rows import IGNORED
+from areno.errors import InputError
+from areno.recipe.schema import Recipe, Source
+from areno.textfile import plain_name
+
+_TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ")
+_MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
+
+
+@dataclass
+class Sample:
+    record: Record
+    layout: dict[str, str]
+    """The column of each part."""
+    messages: list[Message] = field(default_factory=list)
+    """The whole conversation; of a preference pair, the chosen one."""
+    rejected: list[Message] = field(default_factory=list)
+    context: int = 0
+    """How many leading messages the row itself sets apart as its prompt."""
+    tools: list[dict[str, Any]] | None = None
+    text: str | None = None
+    tokens: tuple[list[int], list[bool]] | None = None
+    """Ready ids, and which of them are trained."""
+
+    @property
+    def where(self) -> str:
+        return f"{self.record.file}:{self.record.line}"
+
+    @property
+    def answer(self) -> str | None:
+        """The text of the last message, if it is the assistant's."""
+        return self.messages[-1]["content"] if self.messages and self.messages[-1]["role"] == "assistant" else None
+
+    @property
+    def prompt(self) -> list[Message]:
+        """The messages before the answer."""
+        return self.messages if self.answer is None else self.messages[:-1]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The record's columns, also under their plain names and their parts' names, and `answer` in any case."""
+        values = self.record.values
+        answer = {} if self.answer is None else {"answer": self.answer}
+        parts = {part: values[column] for part, column in self.layout.items()}
+        return answer | parts | {plain_name(column): value for column, value in values.items()} | values
+
+
+def samples(recipe: Recipe, split: Literal["train", "eval"]) -> Iterator[Sample]:
+    """Every sample in the files of `data.train` or `data.eval`. A held-out fraction has no files of its own."""
+    sources = getattr(recipe.data, split)
+    for source in sources if isinstance(sources, list) else []:
+        yield from read_samples(source, recipe)
+
+
+def chosen_columns(source: Source, recipe: Recipe) -> Choices:
+    columns = source.columns or recipe.data.columns
+    return tuple(columns.model_dump(exclude_none=True).items()) if columns else ()
+
+
+def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
+    chosen = chosen_columns(source, recipe)
+    unseen, previous, place = dict(chosen), None, 0
+    for record in read_source(source, partial(count_known, chosen)):
+        # A minified JSON file has all its rows on one line.
+        place, previous = place + 1 if record[1:] == previous else 1, record[1:]
+        if all(is_absent(value) or value == "" for value in record.values.values()):
+            continue
+        with located(f"{record.file}:{record.line}" + (f" (row {place} of the line)" if place > 1 else "")):
+            sample = _sample(record, _layout(record.values, chosen, recipe.method))
+        unseen = {part: name for part, name in unseen.items() if part not in sample.layout}
+        yield sample
+    if unseen and previous:
+        part, name = unseen.popitem()
+        raise InputError(f"{previous[0]}: `columns` takes the {part} from {name!r}, but no row has such a column.")
+
+
+def _layout(values: dict[str, Any], chosen: Choices, method: str) -> dict[str, str]:
+    # Where layouts were mixed in one table, each row has nulls in the columns of the others.
+    if len(filled := tuple(column for column, value in values.items() if not is_absent(value))) < len(values):
+        try:
+            layout = find_layout(filled, chosen, method)
+            if "text" not in layout:
+                return layout
+        except InputError:
+            pass
+    return find_layout(tuple(values), chosen, method)
+
+
+def _sample(record: Record, layout: dict[str, str]) -> Sample:
+    def read(part: str, reader: Callable[[Any], Any]) -> Any:
+        try:
+            return reader(record.values[layout[part]] if part in layout else None)
+        except InputError as error:
+            raise InputError(f"{layout[part]!r}: {error}") from None
+
+    if "input_ids" in layout:
+        return Sample(record, layout, tokens=_tokens(read("input_ids", _integers), read("labels", _integers), record))
+    if "text" in layout:
+        return Sample(record, layout, text=read("text", as_text))
+
+    prompt = read("messages", as_messages) if "messages" in layout else read("prompt", partial(_turns, "user"))
+    if (extra := read("input", as_text)).strip():
+        last = prompt.pop() if prompt else {"role": "user", "content": ""}
+        prompt.append(last | {"content": f"{last['content']}\n\n{extra}" if last["content"].strip() else extra})
+    prompt = read("history", _history) + prompt
+
+    sample = Sample(record, layout, prompt, tools=read("tools", as_tools))
+    if "chosen" in layout:
+        answers = [read(part, partial(_turns, "assistant")) for part in ("chosen", "rejected")]
+        sample.messages, sample.rejected, sample.context = _preference(prompt, *answers)
+    elif "response" in layout:
+        sample.messages, sample.context = prompt + read("response", partial(_turns, "assistant")), len(prompt)
+    if (system := read("system", as_text)).strip() and not any(m["role"] == "system" for m in sample.messages[:1]):
+        opening = [{"role": "system", "content": system}]
+        sample.messages, sample.rejected = opening + sample.messages, sample.rejected and opening + sample.rejected
+        sample.context += 1
+    return sample
+
+
+def _turns(role: str, value: Any) -> list[Message]:
+    """A prompt or an answer: text, one message, several, or a transcript as in Anthropic's preference data."""
+    unpacked = unpack(value)
+    if is_conversation(unpacked := [unpacked] if isinstance(unpacked, dict) else unpacked):
+        return as_messages(unpacked)
+    if isinstance(value, str) and value.startswith("\n\nHuman: "):
+        _, *parts = _TRANSCRIPT_TURN.split(value.removesuffix("\n\nAssistant:"))
+        return as_messages([{"role": who, "content": text} for who, text in zip(parts[::2], parts[1::2], strict=True)])
+    return [{"role": role, "content": "" if value == [] else as_text(value)}]
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier turns, as [question, answer] pairs."""
+    pairs = unpack(value)
+    if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        pairs = [{"role": role, "content": pair[i]} for pair in pairs for i, role in enumerate(("user", "assistant"))]
+    return as_messages(pairs)
+
+
+def _preference(
+    prompt: list[Message], chosen: list[Message], rejected: list[Message]
+) -> tuple[list[Message], list[Message], int]:
+    """Both whole conversations, and how many messages they share."""
+    if prompt and prompt[-1]["role"] == "assistant":
+        prompt = prompt[:-1]  # a `messages` column that repeats the chosen answer
+    if chosen[0]["role"] == "assistant":
+        chosen, rejected = prompt + chosen, prompt + rejected
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    if chosen[shared]["role"] != "assistant" or rejected[shared]["role"] != "assistant":
+        raise InputError("chosen and rejected must be the same conversation up to an assistant's turn.")
+    return chosen, rejected, shared
+
+
+def _integers(value: Any) -> list[int] | None:
+    numbers = unpack(value)
+    if numbers is not None and not (isinstance(numbers, list) and all(isinstance(n, int) for n in numbers)):
+        raise InputError(f"expected a list of whole numbers, not {as_text(value)[:40]!r}.")
+    return numbers
+
+
+def _tokens(ids: list[int] | None, labels: list[int] | None, record: Record) -> tuple[list[int], list[bool]]:
+    ids = ids or []
+    columns = {name: _integers(record.values.get(name)) for name in ("attention_mask", *_MASK_COLUMNS)}
+    for name, values in {"labels": labels, **columns}.items():
+        if values is not None and len(values) != len(ids):
+            raise InputError(f"{name} has {len(values)} entries, but input_ids has {len(ids)}.")
+    real = columns.pop("attention_mask")
+    kept = [at for at in range(len(ids)) if real is None or real[at]]
+    labels = labels or ids
+    if (wrong := next((at for at in kept if labels[at] not in (IGNORED, ids[at])), None)) is not None:
+        raise InputError(
+            f"labels[{wrong}] is {labels[wrong]}, but input_ids[{wrong}] is {ids[wrong]}. "
+            f"A label is its own token's id, not shifted, or {IGNORED}."
+        )
+    masks = [mask for mask in columns.values() if mask]
+    return [ids[at] for at in kept], [labels[at] != IGNORED and all(mask[at] for mask in masks) for at in kept]

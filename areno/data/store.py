@@ -1,0 +1,116 @@
+"""The encoded rows of one source, in memory-mapped files.
+
+ids      int32, the tokens of all sequences end to end
+trained  bool, beside them
+fields   JSON, the fields of all rows end to end
+rows     one `ROW` each, with its place in those three
+index    JSON: the sizes of those files, and what became of the source's samples
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from areno.data.policy import Outcome
+from areno.data.rows import Row, TokenSequence
+
+ROW = np.dtype(
+    [
+        ("start", "<i8"),
+        ("lengths", "<i4", 2),  # the second is 0, except for a preference pair
+        ("targets", "<i4"),
+        ("file", "<i4"),
+        ("line", "<i8"),
+        ("fields", "<i8", 2),
+        ("digest", "<u8"),  # of its tokens, mask and fields
+        ("topic", "<u8"),
+    ]
+)
+_PARTS = {"ids": np.dtype("<i4"), "trained": np.dtype(np.bool_), "fields": np.dtype(np.uint8), "rows": ROW}
+
+
+class Store:
+    """`files` names the source's files. The folder knows them by number, so it serves wherever they are moved."""
+
+    def __init__(self, folder: Path, files: list[str]) -> None:
+        self.folder, self.files = folder, files
+        self.index: dict[str, Any] = json.loads((folder / "index").read_text())
+        if any((folder / part).stat().st_size != size for part, size in self.index["sizes"].items()):
+            raise ValueError(f"{folder} is damaged")
+        self._ids, self._trained, self._fields, self.rows = (
+            np.asarray(np.memmap(folder / part, dtype, "r")) if self.index["sizes"][part] else np.empty(0, dtype)
+            for part, dtype in _PARTS.items()
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def row(self, number: int, index: int) -> Row:
+        entry = self.rows[number]
+        start, sequences = int(entry["start"]), []
+        for length in filter(None, entry["lengths"].tolist()):
+            place, start = slice(start, start + length), start + length
+            sequences.append(TokenSequence(self._ids[place].copy(), self._trained[place].copy()))
+        fields = json.loads(self._fields[slice(*entry["fields"])].tobytes() or "{}")
+        return Row(tuple(sequences), self.files[entry["file"]], int(entry["line"]), index, fields)
+
+    def tally(self, kind: str) -> dict[str, dict[str, Any]]:
+        """For `dropped` or `notes`: each reason's number of samples, and where the first of them are."""
+        return {
+            reason: {"count": count, "first": [f"{self.files[file]}:{line}" for file, line in places]}
+            for reason, (count, places) in self.index[kind].items()
+        }
+
+
+def write_store(folder: Path, outcomes: Iterable[Outcome], files: list[str]) -> None:
+    """Streams to disk, in constant memory. The index is written last, and marks the folder as whole."""
+    numbers = {file: number for number, file in enumerate(files)}
+    index: dict[str, Any] = {"read": 0, "dropped": {}, "notes": {}, "layouts": [], "unused": []}
+    with ExitStack() as stack:
+        parts = {part: stack.enter_context((folder / part).open("wb")) for part in _PARTS}
+        for outcome in outcomes:
+            _count(index, outcome, numbers[outcome.sample.record.file])
+            for row in outcome.rows:
+                _write_row(parts, row, numbers[row.file], outcome.topic)
+        index["sizes"] = {part: file.tell() for part, file in parts.items()}
+        for file in parts.values():
+            file.flush()
+            os.fsync(file.fileno())
+    (folder / "index").write_text(json.dumps(index))
+
+
+def _write_row(parts: dict[str, Any], row: Row, file: int, topic: str) -> None:
+    content = {
+        "ids": b"".join(sequence.ids.tobytes() for sequence in row.sequences),
+        "trained": b"".join(sequence.trained.tobytes() for sequence in row.sequences),
+        "fields": json.dumps(row.fields, default=str).encode() if row.fields else b"",
+    }
+    digest = _digest(b"".join(content.values()))
+    lengths = [*map(len, row.sequences), 0][:2]
+    fields = [parts["fields"].tell(), parts["fields"].tell() + len(content["fields"])]
+    group = _digest(topic.encode(errors="replace")) if topic else digest
+    entry = (parts["trained"].tell(), lengths, row.target_count, file, row.line, fields, digest, group)
+    for part, data in (*content.items(), ("rows", np.array(entry, dtype=ROW).tobytes())):
+        parts[part].write(data)
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def _count(index: dict[str, Any], outcome: Outcome, file: int) -> None:
+    record, layout = outcome.sample.record, outcome.sample.layout
+    index["read"] += 1
+    if layout not in index["layouts"]:
+        index["layouts"].append(layout)
+        index["unused"] += [c for c in record.values if c not in layout.values() and c not in index["unused"]]
+    for kind, reasons in (("dropped", filter(None, [outcome.dropped])), ("notes", sorted(outcome.notes))):
+        for reason in reasons:
+            count, places = index[kind].get(reason, (0, []))
+            index[kind][reason] = count + 1, [*places, (file, record.line)][:3]
