@@ -1,15 +1,23 @@
 """From a file, a bundled name or a mapping to a checked `Recipe`, and back to a file."""
 
+import logging
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 
 from areno.errors import InputError
+from areno.recipe.keys import section_at
+from areno.recipe.mistakes import explain
 from areno.recipe.schema import Recipe
+from areno.recipe.values import Section
+from areno.recipe.yaml import Document, Key, key_name
+
+log = logging.getLogger(__name__)
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -19,42 +27,28 @@ def bundled_recipes() -> dict[str, Path]:
 
 
 def load_recipe(source: str | Path | Mapping[str, Any] | Recipe, overrides: Iterable[str] = ()) -> Recipe:
-    from areno.recipe.values import FileText
-
-    def tag(v: Any) -> Any:
-        if isinstance(v, str):
-            v = FileText(v)
-            v.folder = path.resolve().parent
-        return (
-            {k: tag(x) for k, x in v.items()}
-            if isinstance(v, dict)
-            else [tag(x) for x in v]
-            if isinstance(v, list)
-            else v
-        )
-
-    if isinstance(source, Recipe):
-        values = source.model_dump(mode="json")
-    elif isinstance(source, Mapping):
-        import copy
-
-        values = copy.deepcopy(dict(source))
+    """Reads and checks a recipe. `overrides` are `dotted.key=value`, with paths relative to the working directory."""
+    if isinstance(source, Recipe | Mapping):
+        values, places = _plain(source), {(): "recipe"}
     else:
-        path = Path(source) if Path(source).is_file() else bundled_recipes().get(str(source), Path(source))
-        values = {"output": f"runs/{path.stem}", **tag(YAML(typ="safe", pure=True).load(path))}
-    for override in overrides:
-        key, _, text = override.partition("=")
-        *parents, last = key.split(".")
-        node = values
-        for parent in parents:
-            if not isinstance(node.get(parent), dict):
-                node[parent] = {"name": node[parent]} if parent == "model" and parent in node else {}
-            node = node[parent]
-        node[last] = YAML(typ="safe", pure=True).load(text)
+        values, places = _read(_find(source))
+    # `epochs` goes first, since it clears the recipe's `steps`, which would otherwise win over it.
+    for override in sorted(overrides, key=lambda override: not override.startswith("train.epochs=")):
+        key = _override(values, override)
+        places = {known: place for known, place in places.items() if known[: len(key)] != key} | {key: override}
+        places |= {key[:end]: override for end in range(len(key)) if key[:end] not in places}
+
+    def place_of(key: Key) -> str:
+        return next(places[key[:end]] for end in range(len(key), -1, -1) if key[:end] in places)
+
     try:
-        return Recipe.model_validate(values)
+        recipe = Recipe.model_validate(values)
     except ValidationError as error:
-        raise InputError(str(error)) from None
+        raise InputError(explain(error, values, place_of)) from None
+    for method in {"dpo", "grpo"} - {recipe.method}:
+        if getattr(recipe, method) != Recipe.model_fields[method].default and not isinstance(source, Recipe):
+            log.warning(f"{place_of((method,))}: `{method}` has no effect, since the method is {recipe.method}.")
+    return recipe
 
 
 def write_recipe(recipe: Recipe, path: Path) -> None:
@@ -62,3 +56,82 @@ def write_recipe(recipe: Recipe, path: Path) -> None:
     yaml = YAML()
     yaml.width = 4096
     yaml.dump(recipe.model_dump(mode="json"), path)
+
+
+def _find(source: str | Path) -> Path:
+    path, bundled = Path(source).expanduser(), bundled_recipes()
+    if path.exists() and not path.is_dir():
+        return path
+    if str(source) in bundled:
+        return bundled[str(source)]
+    if path.is_dir():
+        inside = path / "recipe.yaml"
+        raise InputError(f"{path} is a folder, not a recipe." + (f" Did you mean {inside}?" if inside.exists() else ""))
+    near = get_close_matches(str(source), [*map(str, path.parent.glob("*.y*ml")), *bundled], n=1)
+    hint = (
+        f"Did you mean {near[0]}?" if near else "`areno init` writes one, and `areno recipes` lists the bundled ones."
+    )
+    raise InputError(f"{source}: no such recipe. {hint}")
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
+    document = Document.read(path)
+    if not isinstance(document.values, dict):
+        raise InputError(f"{path}:1: a recipe is a mapping, at the least:\n  model: NAME\n  data:\n    train: FILE")
+    places: dict[Key, str] = {key: f"{path}:{line}" for key, line in document.lines.items()}
+    return {"output": f"runs/{path.stem}"} | document.values, places | {(): str(path)}
+
+
+def _plain(value: Any) -> Any:
+    """A copy in dicts and lists, which overrides can change."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", exclude_unset=not isinstance(value, Recipe))
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _override(values: dict[str, Any], override: str) -> Key:
+    dotted, equals, text = override.partition("=")
+    if not equals or not all(dotted.split(".")):
+        raise InputError(f"{override}: an override is written key=value, as in train.lr=1e-4.")
+    node: Any = values
+    section: type[Section] | None = Recipe
+    key: Key = ()
+    *parents, last = dotted.split(".")
+    for part in parents:
+        node, key = _step(node, key, part, override)
+        section = section_at(section, key[-1])
+        held = node[key[-1]] if isinstance(node, list) else node.get(key[-1])
+        if not isinstance(held, dict | list):
+            short = section.short_for if section and held is not None else None
+            node[key[-1]] = {short: held} if short else {}
+        node = node[key[-1]]
+    node, key = _step(node, key, last, override)
+    if key == ("train", "epochs"):
+        node.pop("steps", None)
+    node[key[-1]] = _value(text, override, key)
+    return key
+
+
+def _step(node: Any, key: Key, part: str, override: str) -> tuple[Any, Key]:
+    """The container in which a part of a dotted key lies, and the key with that part."""
+    if isinstance(node, dict):
+        return node, (*key, key_name(key, part))
+    if part.isdecimal() and int(part) < len(node):
+        return node, (*key, int(part))
+    if len(node) == 1 and isinstance(node[0], dict):
+        return _step(node[0], (*key, 0), part, override)
+    name = ".".join(map(str, key))
+    raise InputError(f"{override}: {name} is a list of {len(node)}. Number the item from 0, as in {name}.0.")
+
+
+def _value(text: str, override: str, key: Key) -> Any:
+    """Brackets and quotes are read as YAML. Anything else is one value, whatever #, * or colon it holds."""
+    if text.startswith(("[", "{", '"', "'")):
+        return Document(text, override, Path.cwd(), key).values
+    try:
+        value = Document(text, override, Path.cwd(), key).values
+    except InputError:
+        return text
+    return value if isinstance(value, int | float | None) and "#" not in text else text

@@ -97,10 +97,21 @@ class Source(Section):
     encoding: Name | None = None
     """The files' text encoding, such as `cp1251`. UTF-8, UTF-16, UTF-32 and Windows-1252 need no naming."""
 
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"{encoding!r} is no known encoding; examples are cp1251, gbk and shift_jis") from None
+        return encoding
+
     @model_validator(mode="after")
     def _one_place(self) -> "Source":
         if (self.path is None) == (self.hub is None):
             raise ValueError("give either `path` or `hub`")
+        if self.path and (self.subset or self.split != "train"):
+            raise ValueError("`subset` and `split` belong to a `hub` data set; remove them")
         return self
 
 
@@ -112,7 +123,7 @@ class Data(Section):
 
     train: Sources
     """The training data: one source or a list of them."""
-    eval: Fraction | Sources | None = None
+    eval: Fraction | Sources | None = Field(default=None, union_mode="left_to_right")
     """Held-out data, given like `train`; or the fraction of `train` to hold out."""
     columns: Columns | None = None
     """Which column holds what. Needed only where the layout is not recognised."""
@@ -145,6 +156,11 @@ class Lora(Section):
     """Scales by `alpha / sqrt(rank)` instead (rsLoRA)."""
     experts: bool = False
     """Also adapts the experts of a mixture-of-experts model."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _split_names(cls, targets: Any) -> Any:
+        return [name.strip() for name in targets.split(",")] if isinstance(targets, str) and "," in targets else targets
 
 
 class Train(Section):
@@ -267,11 +283,11 @@ class Recipe(Section):
     """A training run. Only `model` and `data.train` are required."""
 
     model: Model
-    """The model to start from."""
+    """The model to start from: a hub id or a folder, or a mapping."""
     method: Literal["sft", "dpo", "grpo"] = "sft"
     """Learn from examples (`sft`), from preferences (`dpo`) or from rewards (`grpo`)."""
     data: Data
-    """What to train on."""
+    """What to train on: a mapping, or just the value of `data.train`."""
     lora: Lora | Literal[False] = Lora()
     """The adapters to train; `false` trains all weights."""
     train: Train = Train()
@@ -285,12 +301,19 @@ class Recipe(Section):
     output: Path = Path("runs/run")
     """The run folder, relative to the working directory. A recipe file's default is `runs/` and the file's name."""
 
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _switch(cls, lora: Any) -> Any:
+        return {"true": {}, "yes": {}, "on": {}, "false": False, "no": False, "off": False}.get(str(lora).lower(), lora)
+
     @model_validator(mode="after")
     def _agree(self) -> "Recipe":
         if self.model.quantize != "none" and not self.lora:
-            raise ValueError("model.quantize: quantized weights cannot be trained; remove it, or `lora: false`")
+            raise ValueError("model.quantize: quantized weights are frozen, so it cannot go with `lora: false`")
         if self.method == "grpo" and not self.grpo.rewards:
             raise ValueError("method: grpo needs a reward; add one, such as `grpo: {rewards: final_number}`")
+        if self.data.overlong in {"sft": (), "dpo": ("split",), "grpo": ("split", "truncate")}[self.method]:
+            raise ValueError(f"data.overlong: {self.method} cannot {self.data.overlong} a row; use `drop`")
         if "lr" not in self.train.model_fields_set:
             with_lora, without = DEFAULT_LR[self.method]
             self.train = self.train.model_copy(update={"lr": with_lora if self.lora else without})

@@ -1,5 +1,6 @@
 """What all sections of a recipe share: strict keys, short forms, and paths that know where they were written."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
@@ -17,7 +18,11 @@ class FileText(str):
 def locate(path: str) -> str:
     """The absolute form of a path from a recipe file or, for any other string, from the working directory."""
     folder = path.folder if isinstance(path, FileText) else Path.cwd()
-    return str((folder / Path(path).expanduser()).resolve())
+    place = folder / os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for a name such as ~draft.csv)
+    if "\\" in path and not place.exists():  # written on Windows
+        place = folder / path.replace("\\", "/")
+    # Links are not followed: in a download cache they lead to files without a suffix.
+    return os.path.normpath(place)
 
 
 def _path(value: Any) -> Any:
@@ -27,7 +32,7 @@ def _path(value: Any) -> Any:
 
 
 def _path_or_hub_id(value: Any) -> Any:
-    is_path = isinstance(value, str) and (value.startswith((".", "~")) or Path(locate(value)).is_dir())
+    is_path = isinstance(value, str) and (value.startswith((".", "~")) or os.path.isdir(locate(value)))  # noqa: PTH112
     return _path(value) if is_path or isinstance(value, Path) else value
 
 
@@ -79,7 +84,7 @@ class Section(BaseModel):
     @classmethod
     def _read_as_meant(cls, value: Any, info: ValidationInfo) -> Any:
         allowed = list(alternatives(cls.model_fields[str(info.field_name)].annotation))
-        if isinstance(value, bool) and not any(option is bool or option is value for option in allowed):
+        if isinstance(value, bool) and (int in allowed or float in allowed):
             raise ValueError  # pydantic would take `true` for the number 1
         if isinstance(value, str) and value.strip().lower() in allowed:
             return value.strip().lower()
