@@ -1,0 +1,90 @@
+"""The gradients of C and B, each summed over the heads of its group on chip.
+
+    dC_i = Σ_heads decay(chunk start → i) dy_i S     + Σ_(j <= i) d_scores[j, i] B_j       S enters i's chunk
+    dB_j = Σ_heads decay(j → chunk end) Δ_j x_j dS   + Σ_(i >= j) d_scores[j, i] C_i       dS leaves j's chunk
+
+One is the other in reverse, so one kernel serves both. A program takes a tile of tokens and goes through the heads.
+On the way it writes each head's first term times C_i (or B_j, short of Δ_j): the token's share of the loss across
+that border of its chunk.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from areno.ops.device import dot
+from areno.ops.state_space.decay import Decay
+from areno.ops.state_space.tiles import Tiling, border_decays, load_tile, store_tile
+
+
+@triton.jit(do_not_specialize=["length", "share"])
+def _group_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, deltas: tl.tensor, levels: tl.tensor, documents: tl.tensor,
+    states: tl.tensor, d_scores: tl.tensor, dq: tl.tensor, shares: tl.tensor, length: int, share: int,
+    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, REVERSE: tl.constexpr,
+    CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    tiles, chunks = tl.cdiv(length, TILE), tl.cdiv(length, CHUNK)
+    batch, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * TILE
+    group, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    chunk, offset = start // CHUNK, start % CHUNK
+    block, row, left = batch * chunks + chunk, batch * length + chunk * CHUNK, length - chunk * CHUNK
+    t, n = offset + tl.arange(0, TILE), tl.arange(0, BLOCK_N)
+    if documents is not None:
+        documents += block * CHUNK
+
+    total = tl.zeros((TILE, BLOCK_N), tl.float32)
+    d_scores += ((block * G + group) * splits + split) * (CHUNK * CHUNK)
+    for first in tl.range(
+        offset if REVERSE else 0, tl.minimum(left, CHUNK) if REVERSE else offset + 1, TILE, num_stages=1
+    ):
+        others = first + tl.arange(0, TILE)
+        pairs = t[:, None] * CHUNK + others[None, :] if REVERSE else t[:, None] + others[None, :] * CHUNK
+        keys = load_tile(k + row * K_STRIDE + group * N, others, left, K_STRIDE, n, N)
+        total = dot(tl.load(d_scores + pairs), keys, total)
+
+    queries = load_tile(q + row * Q_STRIDE + group * N, t, left, Q_STRIDE, n, N)
+    for member in tl.range(split * share, tl.minimum((split + 1) * share, H // G), num_stages=STAGES):
+        head = group * (H // G) + member
+        product = tl.zeros((TILE, BLOCK_N), tl.float32)
+        for first in range(0, P, BLOCK_P):
+            p = first + tl.arange(0, BLOCK_P)
+            values = load_tile(v + row * V_STRIDE + head * P, t, left, V_STRIDE, p, P)
+            product = dot(values, load_tile(states + (block * H + head) * (P * N), p, P, N, n, N), product)
+        place = ((batch * H + head) * chunks + chunk) * CHUNK
+        since, until, _ = border_decays(levels + place, documents, t, 0, CHUNK, CHUNK)
+        weight = until if REVERSE else since
+        tl.store(shares + place + t, weight * tl.sum(product * queries.to(tl.float32), 1))
+        if REVERSE:
+            weight *= tl.load(deltas + place + t)
+        total += product * weight[:, None]
+
+    rows = tl.num_programs(0) // tiles * length.to(tl.int64)
+    store_tile(dq + ((split * rows + row) * G + group) * N, t, left, G * N, n, N, total)
+
+
+def group_gradient(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    decay: Decay,
+    states: Tensor,
+    d_scores: Tensor,
+    share: int,
+    sizes: Tiling,
+    *,
+    reverse: bool,
+) -> tuple[Tensor, Tensor]:
+    """q's gradient [b, l, g, n] and the shares [b, h, padded length]: for (C, B, dy), or in reverse for (B, C, x)."""
+    b, length, h, p = v.shape
+    g, n = q.shape[2:]
+    splits = d_scores.shape[3]
+    dq = q.new_empty(splits, b, length, g, n)
+    shares = torch.empty_like(decay.levels)
+    _group_kernel[b * -(-length // sizes.tile), g, splits](
+        q, k, v, *decay, states, d_scores, dq, shares, length, share,
+        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), reverse, *sizes,
+    )  # fmt: skip
+    return dq.sum(0) if splits > 1 else dq[0], shares

@@ -1,0 +1,103 @@
+"""The backward pass of the pairs of tokens j <= i inside a chunk. Such a pair's share of the loss is
+
+    (dy_i · x_j) decay(j → i) Δ_j (C_i · B_j)
+
+A program takes one tile of j and one of i, and goes through the heads of a group. C · B and the mask are the same for
+all of them, and the gradient of C · B is summed over them on chip. Per head it writes only the shares' sums along
+each side, from which the gradients of the decay and of Δ follow.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from areno.ops.device import dot, store
+from areno.ops.state_space.decay import Decay
+from areno.ops.state_space.tiles import Tiling, load_tile
+
+
+@triton.jit(do_not_specialize=["length", "share"])
+def _pairs_kernel(
+    x: tl.tensor, dy: tl.tensor, B: tl.tensor, C: tl.tensor,
+    deltas: tl.tensor, levels: tl.tensor, documents: tl.tensor,
+    d_scores: tl.tensor, sums: tl.tensor, length: int, share: int,
+    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    X_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr, B_STRIDE: tl.constexpr, C_STRIDE: tl.constexpr,
+    CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    TILES: tl.constexpr = CHUNK // TILE
+    PAIRS: tl.constexpr = TILES * (TILES + 1) // 2
+    chunks = tl.cdiv(length, CHUNK)
+    block, group, split = (tl.program_id(0) // PAIRS).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    batch, chunk = block // chunks, (block % chunks).to(tl.int32)
+    earlier, later = tl.program_id(0) % PAIRS, 0
+    while earlier > later:  # unrank the pair in the triangle
+        later += 1
+        earlier -= later
+    t = tl.arange(0, TILE)
+    j, i = earlier * TILE + t, later * TILE + t
+    row, left = batch * length + chunk * CHUNK, length - chunk * CHUNK
+    if later * TILE >= left and earlier * TILE >= left:
+        return
+
+    scores = tl.zeros((TILE, TILE), tl.float32)
+    for first in range(0, N, BLOCK_N):
+        n = first + tl.arange(0, BLOCK_N)
+        keys = load_tile(B + row * B_STRIDE + group * N, j, left, B_STRIDE, n, N)
+        scores = dot(keys, tl.trans(load_tile(C + row * C_STRIDE + group * N, i, left, C_STRIDE, n, N)), scores)
+    linked = j[:, None] <= i[None, :]
+    if documents is not None:
+        documents += block * CHUNK
+        linked &= tl.load(documents + j)[:, None] == tl.load(documents + i)[None, :]
+    # A token's pair with itself does not decay. Left in the sums, it would drown the others under a strong decay.
+    itself = j[:, None] == i[None, :]
+    own_score = tl.sum(tl.where(itself, scores, 0.0), 1)
+    scores = tl.where(linked & ~itself, scores, 0.0)
+
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for member in tl.range(split * share, tl.minimum((split + 1) * share, H // G), num_stages=STAGES):
+        head = group * (H // G) + member
+        products = tl.zeros((TILE, TILE), tl.float32)
+        for first in range(0, P, BLOCK_P):
+            p = first + tl.arange(0, BLOCK_P)
+            inputs = load_tile(x + row * X_STRIDE + head * P, j, left, X_STRIDE, p, P)
+            upstream = load_tile(dy + row * DY_STRIDE + head * P, i, left, DY_STRIDE, p, P)
+            products = dot(inputs, tl.trans(upstream), products)
+        place = (batch * H + head) * chunks + chunk
+        delta = tl.load(deltas + place * CHUNK + j)[:, None]
+        gap = tl.load(levels + place * CHUNK + i)[None, :] - tl.load(levels + place * CHUNK + j)[:, None]
+        products *= tl.exp2(-tl.abs(gap))  # only masked pairs have a positive gap
+        total += products * delta
+        shares = products * scores
+        slots = sums + place * ((TILES + 3) * CHUNK)
+        tl.store(slots + earlier * CHUNK + i, tl.sum(shares * delta, 0))
+        tl.store(slots + (later + 1) * CHUNK + j, tl.sum(shares, 1))
+        if earlier == later:
+            own = tl.sum(tl.where(itself, products, 0.0), 1)
+            tl.store(slots + (TILES + 1) * CHUNK + j, own * own_score)
+            tl.store(slots + (TILES + 2) * CHUNK + j, own)
+
+    d_scores += ((block * G + group) * tl.num_programs(2) + split) * (CHUNK * CHUNK)
+    store(d_scores + j[:, None] * CHUNK + i[None, :], tl.where(linked, total, 0.0))
+
+
+def pair_gradients(
+    x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, share: int, sizes: Tiling
+) -> tuple[Tensor, Tensor]:
+    """The gradient of B_j · C_i, [b, chunks, g, splits, j, i], one split for every `share` heads; and the sums.
+
+    The sums are [b, h, chunks, tiles + 3, chunk]. A token of tile k has, in slots 0..k, its shares with the earlier
+    tokens of each tile; in slots k+1..tiles, those with the later ones, short of its Δ; then the one with itself, also
+    short of its Δ; then dy · x. Tiles below the diagonal of the first result are left unwritten.
+    """
+    b, length, h, p = x.shape
+    g, n = B.shape[2:]
+    chunks, tiles, splits = -(-length // sizes.chunk), sizes.chunk // sizes.tile, -(-h // g // share)
+    d_scores = x.new_empty(b, chunks, g, splits, sizes.chunk, sizes.chunk)
+    sums = x.new_empty(b, h, chunks, tiles + 3, sizes.chunk, dtype=torch.float32)
+    _pairs_kernel[b * chunks * tiles * (tiles + 1) // 2, g, splits](
+        x, dy, B, C, *decay, d_scores, sums, length, share,
+        h, g, p, n, x.stride(1), dy.stride(1), B.stride(1), C.stride(1), *sizes,
+    )  # fmt: skip
+    return d_scores, sums
