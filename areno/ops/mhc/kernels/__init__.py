@@ -1,0 +1,1 @@
+"""Triton kernels for mHC. Each file holds kernels and the functions that launch them, on contiguous tensors."""

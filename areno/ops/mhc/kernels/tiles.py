@@ -1,0 +1,89 @@
+"""What the kernels that walk over the streams share.
+
+A tile is [tokens, columns]. The n streams of a tile are a tuple of n such tiles rather than one 3-D tensor: all then
+have the same layout, and mixing them moves no data between threads. `t` and `c` are a tile's token and column
+numbers, and `live` says which of its tokens exist.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from areno.ops.device import store
+
+
+class Tiling(NamedTuple):
+    """How a kernel splits its work."""
+
+    tokens: int
+    columns: int
+    warps: int
+    stages: int = 1
+
+    def fitted(self, width: int) -> "Tiling":
+        """For rows of `width`: where those are narrow, a tile of the same size with more tokens."""
+        columns = min(self.columns, max(16, 1 << (width - 1).bit_length()))
+        return Tiling(self.tokens * self.columns // columns, columns, self.warps, self.stages)
+
+
+def blocks(size: int, block: int) -> int:
+    """How many blocks cover `size`. `triton.cdiv` does the same at many times the cost on the host."""
+    return -(-size // block)
+
+
+def padded(rows: int) -> int:
+    """The width of a tile that holds `rows` mixes and can be an operand of a product."""
+    return max(16, 1 << (rows - 1).bit_length())
+
+
+@triton.jit
+def token_numbers(tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    return tl.cast(tile, tl.int64) * TOKENS + tl.arange(0, TOKENS)
+
+
+@triton.jit
+def coefficient(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """One number a token, as a column. Loaded in that shape, a thread would fetch it once for each of its columns."""
+    return tl.load(pointer, live, 0.0)[:, None]
+
+
+@triton.jit
+def load_streams(
+    X: tl.tensor, t: tl.tensor, c: tl.tensor, mask: tl.tensor, N: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    streams = ()
+    for i in tl.static_range(N):
+        streams += (tl.load(X + (t[:, None] * N + i) * C + c[None, :], mask, 0.0),)
+    return streams
+
+
+@triton.jit
+def store_streams(
+    X: tl.tensor, streams: tl.tuple, t: tl.tensor, c: tl.tensor, mask: tl.tensor, C: tl.constexpr
+) -> None:
+    for i in tl.static_range(len(streams)):
+        store(X + (t[:, None] * len(streams) + i) * C + c[None, :], streams[i], mask)
+
+
+@triton.jit
+def weigh(streams: tl.tuple, weights: tl.tensor, STRIDE: tl.constexpr, live: tl.tensor) -> tl.tensor:
+    """Σᵢ weights[i · STRIDE] · streams[i] in float32. `weights` points to each token's first."""
+    total = coefficient(weights, live) * streams[0].to(tl.float32)
+    for i in tl.static_range(1, len(streams)):
+        total += coefficient(weights + i * STRIDE, live) * streams[i].to(tl.float32)
+    return total
+
+
+@triton.jit
+def fold(x: tl.tensor) -> tl.tensor:
+    """Sums of 8 neighbouring columns. A thread holds those, so the rest of a row's sum can wait until a loop ends."""
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), axis=2)
+
+
+@triton.jit
+def zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    tiles = ()
+    for _ in tl.static_range(COUNT):
+        tiles += (tl.zeros((ROWS, COLUMNS), tl.float32),)
+    return tiles

@@ -1,0 +1,81 @@
+"""The write-back of one site, or of several in a row:  X'ⱼ = postⱼ y + Σᵢ comb[i, j] Xᵢ.
+
+A program holds one tile of the streams in registers and carries it through all the sites, so each further site costs
+one read of y and one write of X'. The streams are rounded after every site, as they are between separate launches.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from areno.ops.device import narrow
+from areno.ops.mhc.kernels.tiles import Tiling, blocks, coefficient, load_streams, store_streams, token_numbers, weigh
+
+TILING = Tiling(tokens=1, columns=1024, warps=4)
+
+
+@triton.jit
+def _pick(pointers: tl.tuple, site: tl.tensor) -> tl.tensor:
+    """pointers[site] at run time. Unrolling the loop over the sites instead takes many seconds to compile."""
+    picked = pointers[0]
+    for k in tl.static_range(1, len(pointers)):
+        if site == k:
+            picked = pointers[k]
+    return picked
+
+
+@triton.jit
+def _write_back(x: tl.tuple, y: tl.tensor, post: tl.tensor, comb: tl.tensor, t: tl.tensor, live: tl.tensor) -> tl.tuple:
+    N: tl.constexpr = len(x)
+    written = ()
+    for j in tl.static_range(N):
+        mixed = x[j].to(tl.float32) if comb is None else weigh(x, comb + t * N * N + j, N, live)
+        mixed += coefficient(post + t * N + j, live) * y.to(tl.float32)
+        written += (narrow(mixed, x[j].dtype),)
+    return written
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def write_kernel(
+    X: tl.tensor,
+    pres: tl.tuple,
+    ys: tl.tuple,
+    posts: tl.tuple,
+    combs: tl.tuple,
+    inputs: tl.tuple,
+    streams: tl.tuple,
+    tokens: int,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    ACROSS: tl.constexpr = (C + COLUMNS - 1) // COLUMNS
+    t = token_numbers(tl.program_id(0) // ACROSS, TOKENS)
+    c = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
+    live = t < tokens
+    mask = live[:, None] & (c < C)[None, :]
+    x = load_streams(X, t, c, mask, N, C)
+    for site in range(len(ys)):
+        if len(pres) > 0:
+            store_streams(_pick(inputs, site), (weigh(x, _pick(pres, site) + t * N, 1, live),), t, c, mask, C)
+        y = load_streams(_pick(ys, site), t, c, mask, 1, C)[0]
+        x = _write_back(x, y, _pick(posts, site), _pick(combs, site) if len(combs) > 0 else None, t, live)
+        store_streams(_pick(streams, site), x, t, c, mask, C)
+
+
+def write(
+    X: Tensor, pres: Sequence[Tensor], ys: Sequence[Tensor], posts: Sequence[Tensor], combs: Sequence[Tensor | None]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each site's input, unless `pres` is empty, and the streams after each site. Every site has a comb, or none."""
+    combs = () if combs[0] is None else combs
+    *lead, n, width = X.shape
+    tokens, tiling = X.numel() // (n * width), TILING.fitted(width)
+    inputs, streams = [X.new_empty((*lead, width)) for _ in pres], [X.new_empty(X.shape) for _ in ys]
+    write_kernel[(blocks(tokens, tiling.tokens) * blocks(width, tiling.columns),)](
+        X, tuple(pres), tuple(ys), tuple(posts), tuple(combs), tuple(inputs), tuple(streams), tokens, n, width,
+        tiling.tokens, tiling.columns, num_warps=tiling.warps,
+    )  # fmt: skip
+    return inputs, streams
