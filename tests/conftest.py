@@ -43,3 +43,10 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("set ARENO_TEST_DATA to the folder of public data sets")
     return folder
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("ARENO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

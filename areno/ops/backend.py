@@ -20,6 +20,8 @@ def use_triton(x: Tensor) -> bool:
     if backend == "torch" or x.dtype == torch.float64:
         return False
     if x.is_cuda and _HAS_TRITON:
+        if x.device.index != torch.cuda.current_device():
+            raise RuntimeError(f"kernels run on the current device: call torch.cuda.set_device({x.device.index}) first")
         return True
     if backend == "auto":
         return False
@@ -33,3 +35,31 @@ def use_triton(x: Tensor) -> bool:
 def widen(x: Tensor) -> Tensor:
     """`x` in the dtype that arithmetic is done in: float32, or float64 for float64."""
     return x if x.dtype == torch.float64 else x.float()
+
+
+def rows_of(x: Tensor) -> Tensor:
+    """`x` as a matrix whose rows are dense, which is all that a kernel asks of a view. Copies only where it must."""
+    x = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype that a product with `weight` runs in: autocast's where that is on."""
+    if torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(weight.device.type)
+    return weight.dtype
+
+
+def ceil_div(size: int, block: int) -> int:
+    """`triton.cdiv` without its microseconds of overhead, which add up over a step."""
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least power of two that holds `size`."""
+    return 1 << (max(int(size), 1) - 1).bit_length()
+
+
+def has_large_shared_memory(x: Tensor) -> bool:
+    """Whether a block gets the 227 KB of an H100 or B200. Every kernel also has tiles for a consumer card's 99 KB."""
+    return x.is_cuda and torch.cuda.get_device_properties(x.device).major in (9, 10)

@@ -32,3 +32,11 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
     else:
         out = tl.dot(a, b, acc)
     return out
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """tanh in float32. Near 0, where the exponential form cancels, its series takes over."""
+    w = x * x
+    series = x * (1 + w * (-1 / 3 + w * (2 / 15 + w * (-17 / 315 + w * (62 / 2835)))))
+    return tl.where(w < 0.09, series, 1 - 2 / (1 + tl.exp(2 * x)))

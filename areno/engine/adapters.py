@@ -1,0 +1,104 @@
+"""LoRA through PEFT, on the layers that the plugin names."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from areno.engine.registry import plugin_for, unwrapped
+from areno.errors import InputError
+from areno.layers.role import role_of
+
+
+def add_lora(
+    model: Any,
+    *,
+    rank: int = 16,
+    alpha: float = 32,
+    dropout: float = 0.0,
+    targets: str | Sequence[str] = "auto",
+    dora: bool = False,
+    rslora: bool = False,
+    experts: bool = False,
+    **peft_options: Any,
+) -> PeftModel:
+    """Freezes the model and adapts `targets`, each the end of a layer's path. A model on the meta device will do."""
+    plugin = plugin_for(model.config)
+    names = _automatic_targets(model) if targets == "auto" else _checked_targets(model, targets)
+    if experts:
+        if plugin is None or not plugin.expert_targets:
+            raise InputError(f"lora.experts: areno knows of no experts in a {model.config.model_type} model; remove it")
+        peft_options["target_parameters"] = list(plugin.expert_targets)
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=names,
+        use_dora=dora, use_rslora=rslora, fan_in_fan_out=transposed, **peft_options,
+    )  # fmt: skip
+    with _mixers_allowed(model, names):
+        return get_peft_model(model, config)
+
+
+def load_adapter(model: Any, path: str | Path, trainable: bool = False) -> PeftModel:
+    """`PeftModel.from_pretrained`, also for the adapters on a Mamba mixer's `out_proj` that PEFT refuses."""
+    with _mixers_allowed(model, LoraConfig.from_pretrained(str(path)).target_modules or ()):
+        return PeftModel.from_pretrained(model, str(path), is_trainable=trainable)
+
+
+def check_adapters(model: nn.Module) -> None:
+    """After the first backward pass: raises if an adapter that a fused layer must have applied has no gradient."""
+    for path, module in model.named_modules():
+        role = role_of(module)
+        if role is None or role.may_idle:
+            continue
+        for name, child in module.named_children():
+            matrices = child.lora_B.parameters() if isinstance(child, LoraLayer) else ()
+            if any(matrix.requires_grad and matrix.grad is None for matrix in matrices):
+                raise RuntimeError(
+                    f"the adapter on {path}.{name} got no gradient from the fused {role.name}. "
+                    "This is a fault in areno; engine.patch=false avoids it"
+                )
+
+
+def _automatic_targets(model: Any) -> list[str]:
+    head, plugin = model.get_output_embeddings(), plugin_for(model.config)
+    paths = [
+        path for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head
+    ]
+    if plugin is None:
+        return sorted({path.rpartition(".")[2] for path in paths})
+    return [target for target in plugin.lora_targets if any(_ends_in(path, target) for path in paths)]
+
+
+def _checked_targets(model: Any, targets: Sequence[str]) -> list[str]:
+    """PEFT passes over a name that matches nothing, so a misspelt layer would silently stay frozen."""
+    paths = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D | nn.Embedding)]
+    known = sorted({path.rpartition(".")[2] for path in paths})
+    for target in targets:
+        if not any(_ends_in(path, target) for path in paths):
+            guess = "".join(f" Did you mean {name}?" for name in get_close_matches(target, known, 1))
+            raise InputError(f"lora.targets: the model has no layer {target!r}.{guess} It has {', '.join(known)}")
+    return list(targets)
+
+
+def _ends_in(path: str, target: str) -> bool:
+    return f".{path}".endswith(f".{target}")
+
+
+@contextmanager
+def _mixers_allowed(model: Any, targets: Sequence[str]) -> Iterator[None]:
+    """PEFT refuses `out_proj` by model type, since mamba_ssm's fused path would skip the adapter. Ours applies it."""
+    config = unwrapped(model).config
+    hide = plugin_for(config) is not None and any(_ends_in(target, "out_proj") for target in targets)
+    model_type = config.model_type
+    if hide:
+        config.model_type = f"areno-{model_type}"
+    try:
+        yield
+    finally:
+        config.model_type = model_type

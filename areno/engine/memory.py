@@ -1,0 +1,40 @@
+"""Two ways to fit a larger model: recomputing activations, and frozen weights in FP8."""
+
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from areno.engine.registry import unwrapped
+from areno.errors import InputError
+from areno.layers.fp8 import Fp8Linear
+
+
+def set_checkpointing(model: Any, mode: bool | Literal["offload"]) -> None:
+    """Keeps only each decoder layer's input for the backward pass: on the device, or with "offload" on the host."""
+    root = unwrapped(model)
+    if root.is_gradient_checkpointing:
+        root.gradient_checkpointing_disable()
+    if mode:
+        root.gradient_checkpointing_enable({"use_reentrant": False}, offload=mode == "offload")
+        root.disable_input_require_grads()  # only reentrant checkpoints need that, and it costs the first layer's dx
+
+
+def quantize_fp8(model: Any) -> None:
+    """Turns the frozen linear layers, but for the head and routers, to FP8. Call it after LoRA is added, before `patch`."""
+    root = unwrapped(model)
+    head, device = root.get_output_embeddings(), root.get_input_embeddings().weight.device
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise InputError(
+            f"model.quantize: fp8 needs an Ada, Hopper or later GPU, and this is {torch.cuda.get_device_name(device)}. "
+            "Use nf4 to save memory"
+        )
+    spared = set(head.modules())
+    for path in [path for path, layer in root.named_modules() if layer not in spared and _suits_fp8(path, layer)]:
+        root.set_submodule(path, Fp8Linear(root.get_submodule(path)))
+
+
+def _suits_fp8(path: str, layer: nn.Module) -> bool:
+    if type(layer) is not nn.Linear or layer.weight.requires_grad or "lora_" in path:
+        return False
+    return not path.endswith(("router", ".gate")) and layer.in_features % 16 == 0 and layer.out_features % 16 == 0

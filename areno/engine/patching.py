@@ -1,0 +1,101 @@
+"""Applies a plan to one model. Only instances change: no class, no global and no parameter's name."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from areno.engine.plan import Plan, make_plan
+from areno.engine.probe import mismatch, precision, quietly, record_calls
+from areno.engine.registry import plugin_for, unwrapped
+from areno.layers.attention import Attention
+from areno.layers.backbone import Backbone
+from areno.layers.role import Role, role_of
+
+
+class Patch:
+    """What `patch` did to a model. Printing it gives a short table."""
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self.patched: dict[str, str] = {path: role.name for path, role in plan.roles.items()}
+        """The role of each fused module, by its path."""
+        self.skipped: dict[str, str] = plan.skipped
+        """Why each of the others that had a role was left as it is, by its path."""
+        plugin = plugin_for(unwrapped(model).config)
+        self.capturable: bool = plugin is not None and plugin.capturable and not plan.skipped
+        """Whether a training step can be captured in a CUDA graph."""
+        self._modules = [model.get_submodule(path) for path in plan.roles]
+
+    def undo(self) -> None:
+        """Gives every module its own forward back."""
+        for module in self._modules:
+            if role_of(module) is not None:
+                del module.forward
+        self.patched, self._modules, self.capturable = {}, [], False
+
+    def __str__(self) -> str:
+        lines = [f"fused    {count:4} x {role}" for role, count in Counter(self.patched.values()).items()]
+        for reason, count in Counter(self.skipped.values()).items():
+            first = next(path for path in self.skipped if self.skipped[path] == reason) or "the model"
+            lines.append(f"skipped  {count:4} x {first}{' and its like' if count > 1 else ''}: {reason}")
+        return "\n".join(lines) or "nothing is fused"
+
+
+def patch(model: nn.Module) -> Patch:
+    """Makes a transformers or PEFT model train on fused kernels, in place, before or after LoRA is added.
+
+    One module of each kind first runs beside its original. A kind that disagrees is left as it is, with the reason.
+    """
+    root, plan = unwrapped(model), make_plan(model)
+    modules = {path: model.get_submodule(path) for path in plan.roles}
+    Patch(model, plan).undo()  # of an earlier call
+    if plan.roles and not any(parameter.is_meta for parameter in model.parameters()):
+        try:
+            with quietly(root):
+                _probe_and_install(root, modules, plan)
+        except BaseException:
+            Patch(model, plan).undo()
+            raise
+    else:
+        for path, role in plan.roles.items():
+            _install(modules[path], role)
+    return Patch(model, plan)
+
+
+def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Plan) -> None:
+    """Children go first, so each role is tested on top of those below it. The plan is corrected on the way."""
+    calls, dtype = record_calls(root, list(modules.values())), precision(root)
+    verdicts: dict[tuple[type, Role], str | None] = {}
+    for path, role in list(plan.roles.items()):
+        module = modules[path]
+        if isinstance(role, Backbone) and _leaves_attention_to_transformers(root):
+            role = replace(role, needs_masks=True)
+        kind = (type(module), role)
+        if kind not in verdicts and module in calls:
+            verdicts[kind] = mismatch(module, role, calls[module], dtype)
+        if reason := verdicts.get(kind):
+            del plan.roles[path]
+            plan.skipped[path] = reason
+        else:
+            role.prepare(module)
+            _install(module, role)
+
+
+def _leaves_attention_to_transformers(root: Any) -> bool:
+    plugin = plugin_for(root.config)
+    assert plugin is not None
+    attention = [module for module in root.modules() if isinstance(plugin.roles.get(type(module).__name__), Attention)]
+    return any(role_of(module) is None for module in attention)
+
+
+def _install(module: nn.Module, role: Role) -> None:
+    # A bound method with the original's signature, which trainers inspect, and which survives a deep copy.
+    @wraps(type(module).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return role.forward(self, *args, **kwargs)
+
+    forward.role = role  # type: ignore[attr-defined]
+    module.forward = MethodType(forward, module)

@@ -1,0 +1,10 @@
+"""Fused forwards, one role each. A plugin says which class of module plays which role."""
+
+from areno.layers.attention import Attention, RotaryAttention
+from areno.layers.decoder import PreNormDecoder
+from areno.layers.head import Head
+from areno.layers.mlp import MLP, GatedMLP
+from areno.layers.norm import RMSNorm
+from areno.layers.role import Role
+
+__all__ = ["MLP", "Attention", "GatedMLP", "Head", "PreNormDecoder", "RMSNorm", "Role", "RotaryAttention"]

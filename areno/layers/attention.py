@@ -1,0 +1,142 @@
+"""Self-attention that keeps packed documents apart without a mask."""
+
+import sys
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
+
+from areno.layers.linear import join, project
+from areno.layers.norm import epsilon, fusable_norm
+from areno.layers.role import Role, has_cache, stock
+from areno.ops.attention import causal_attention
+from areno.ops.attention.documents import Documents
+from areno.ops.rotary import split_and_rope
+from areno.ops.rotary.reference import HeadNorm
+
+
+@dataclass(frozen=True)
+class Attention(Role):
+    """The module's own forward around our attention function. Suits whatever uses transformers' attention registry.
+
+    The backbone passes `documents` in place of a mask: the borders, or None where each row is one document.
+    """
+
+    name = "attention"
+
+    def objection(self, module: Any) -> str | None:
+        return None if getattr(module, "is_causal", True) else "it is not causal"
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if "documents" not in kwargs:
+            return stock(module)(*args, **kwargs)
+        config = module.config
+        module.config = _OurAttention(config)
+        try:
+            return stock(module)(*args, **kwargs)
+        finally:
+            module.config = config
+
+
+@dataclass(frozen=True)
+class RotaryAttention(Attention):
+    """Llama's attention and its kin, fused from the projections on."""
+
+    name = "rotary attention"
+
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    """The three projections, or the one that gives all three."""
+    qk_norm: bool = False
+    """Whether `q_norm` and `k_norm` come before the rotation, on each head or on all together."""
+    window: str | None = None
+    """Where the module keeps its sliding window, such as "config.sliding_window"."""
+    softcap: str | None = None
+    """Where it keeps the soft cap of its scores."""
+    rotates: str | None = None
+    """Where it says whether this layer rotates at all."""
+
+    def prepare(self, module: Any) -> None:
+        join(*[getattr(module, name) for name in self.qkv])
+
+    def forward(  # type: ignore[override]
+        self, module: Any, hidden_states: Tensor, position_embeddings: Any = None, attention_mask: Any = None,
+        **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        if has_cache(kwargs):
+            return stock(module)(
+                hidden_states, position_embeddings=position_embeddings, attention_mask=attention_mask, **kwargs
+            )
+        qkv = project(hidden_states, *[getattr(module, name) for name in self.qkv]).unflatten(-1, (-1, module.head_dim))
+        tables = position_embeddings if self.rotates is None or getattr(module, self.rotates) else None
+        q, k, v = (x.transpose(1, 2) for x in self._heads(module, qkv, tables))
+        options = {"scaling": module.scaling, "dropout": module.attention_dropout if module.training else 0.0}
+        for option, path in (("sliding_window", self.window), ("softcap", self.softcap)):
+            if path is not None:
+                options[option] = attrgetter(path)(module)
+        function = attend if "documents" in kwargs else _stock_function(module)
+        out, weights = function(module, q, k, v, attention_mask, **options, **kwargs)
+        return project(out.flatten(-2), module.o_proj), weights
+
+    def _heads(self, module: Any, qkv: Tensor, tables: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
+        kv_heads = qkv.shape[-2] // (module.num_key_value_groups + 2)
+        sizes = [qkv.shape[-2] - 2 * kv_heads, kv_heads, kv_heads]
+        if self.qk_norm:
+            if tables is not None and (norm := _head_norm(module, tables[0].shape[-1])):
+                return split_and_rope(qkv, *tables, kv_heads, norm)
+            q, k, v = qkv.split(sizes, -2)
+            qkv = torch.cat([_normalised(q, module.q_norm), _normalised(k, module.k_norm), v], -2)
+        return qkv.split(sizes, -2) if tables is None else split_and_rope(qkv, *tables, kv_heads)
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, documents: Documents | None,
+    scaling: float | None = None, dropout: float = 0.0, sliding_window: int | None = None,
+    softcap: float | None = None, s_aux: Tensor | None = None, **_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """An attention function as transformers spells them, on [batch, heads, length, dim]."""
+    if softcap is not None and getattr(module.config, "stock", module.config)._attn_implementation == "sdpa":
+        softcap = None  # transformers' SDPA path leaves it out, and a patch never changes the maths
+    q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    out = causal_attention(
+        q, k, v, documents, scale=scale, window=sliding_window, softcap=softcap, sinks=s_aux, dropout=dropout
+    )
+    return out.contiguous(), None
+
+
+AttentionInterface.register("areno", attend)
+
+
+class _OurAttention:
+    """A config that names our attention function. The real one may be shared with other models, so it is left alone."""
+
+    _attn_implementation = "areno"
+
+    def __init__(self, config: Any) -> None:
+        self.stock = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stock, name)
+
+
+def _stock_function(module: Any) -> Any:
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    return ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+
+
+def _head_norm(module: Any, rotated: int) -> HeadNorm | None:
+    """Both norms, if the rotation's kernel can apply them."""
+    q, k = module.q_norm, module.k_norm
+    role = fusable_norm(q)
+    if role is None or role != fusable_norm(k) or epsilon(q) != epsilon(k):
+        return None
+    fits = len(q.weight) == len(k.weight) == rotated == module.head_dim
+    return HeadNorm(q.weight, k.weight, epsilon(q), role.offset) if fits else None
+
+
+def _normalised(heads: Tensor, norm: Any) -> Tensor:
+    per_head = len(norm.weight) == heads.shape[-1]
+    return norm(heads if per_head else heads.flatten(-2)).reshape(heads.shape).to(heads.dtype)

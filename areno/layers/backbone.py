@@ -1,0 +1,68 @@
+"""The stack of layers. Its own forward still runs, and is told where the documents of packed rows begin."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from areno.layers.role import Role, has_cache, stock
+from areno.ops.attention.documents import Documents
+
+
+@dataclass(frozen=True)
+class Positions:
+    """`position_ids` dressed as a mask, to get through a model whose forward hands on nothing else."""
+
+    position_ids: Tensor
+
+
+@dataclass(frozen=True)
+class Backbone(Role):
+    """Adds the keyword `documents`, which transformers hands down to every layer, for the roles that mix tokens."""
+
+    name = "backbone"
+
+    needs_masks: bool = False
+    """Whether some attention layer is not ours, and needs transformers' masks."""
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs = by_name(module, args, kwargs)
+        if isinstance(mask := kwargs.get("attention_mask"), Positions):
+            kwargs.update(attention_mask=None, position_ids=mask.position_ids)
+        positions = kwargs.get("position_ids")
+        if kwargs.get("attention_mask") is not None or has_cache(kwargs) or _wants_attentions(module, kwargs):
+            return stock(module)(**kwargs)
+        inputs = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+        if inputs is None or (positions is not None and positions.ndim != 2):
+            return stock(module)(**kwargs)
+
+        documents = None if positions is None else Documents.from_positions(positions.expand(inputs.shape[:2]))
+        # One cache cannot serve several documents. Looking for borders waits for the GPU, but training never gets here.
+        if _wants_cache(module, kwargs) and (documents is None or not documents.seq_idx.any()):
+            return stock(module)(**kwargs)
+        kwargs.update(use_cache=False, documents=documents)
+        if not self.needs_masks:
+            # transformers builds no mask when it is given a 4-D one. This one is empty: to use it would be an error.
+            kwargs["attention_mask"] = torch.empty(len(inputs), 1, 0, 0, device=inputs.device)
+        return stock(module)(**kwargs)
+
+
+def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call to the module's forward, all as keywords."""
+    if not args:
+        return kwargs
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _wants_cache(module: Any, kwargs: dict[str, Any]) -> bool:
+    asked = kwargs.get("use_cache")
+    return getattr(module.config, "use_cache", False) and not module.training if asked is None else asked
+
+
+def _wants_attentions(module: Any, kwargs: dict[str, Any]) -> bool:
+    if wanted := kwargs.get("output_attentions") or module.config.output_attentions:
+        kwargs["use_cache"] = kwargs.get("use_cache") or False  # with a cache, transformers' masks ignore the borders
+    return bool(wanted)

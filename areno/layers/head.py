@@ -1,0 +1,109 @@
+"""The language-model head and its loss, without the full logits."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+
+from areno.layers.backbone import Positions, by_name
+from areno.layers.linear import is_plain_linear
+from areno.layers.role import Role, has_cache, stock
+from areno.ops.backend import compute_dtype, widen
+from areno.ops.logprobs import linear_logprobs
+from areno.ops.logprobs.chunked import chunks
+from areno.ops.logprobs.reference import IGNORED
+
+AuxiliaryLoss = Callable[[Any, Any, dict[str, Any]], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Head(Role):
+    """Plays the whole causal model: the backbone, then softcap · tanh(scale · head(hidden) / softcap)."""
+
+    name = "loss head"
+
+    backbone: str = "model"
+    """The path of the module that gives the last hidden states."""
+    scale: Callable[[Any], float] | None = None
+    """The factor on the logits, from the config."""
+    softcap: Callable[[Any], float | None] | None = None
+    """Their soft cap, from the config."""
+    auxiliary_loss: AuxiliaryLoss | None = None
+    """What the model adds to its loss, from the model, the backbone's outputs and the backbone's arguments."""
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs = by_name(module, args, kwargs)
+        if not _wants_only_the_loss(module, kwargs):
+            return stock(module)(**_with_positions_kept(module, kwargs))
+        labels, targets = kwargs.pop("labels"), kwargs.pop("shift_labels", None)
+        count = kwargs.pop("num_items_in_batch", None)
+        targets = (F.pad(labels[..., 1:], (0, 1), value=IGNORED) if targets is None else targets).flatten()
+        rows = _trained_rows(targets)
+        outputs, auxiliary_loss = self.run_backbone(module, kwargs)
+        hidden = outputs.last_hidden_state.flatten(0, 1)
+        if rows is not None:
+            hidden, targets = hidden[rows], targets[rows]
+        total = self.logprobs(module, hidden, targets.to(hidden.device), summed=True)
+        loss = -total / ((targets != IGNORED).sum() if count is None else count)
+        extras = {name: outputs.get(name) for name in ("hidden_states", "attentions", "router_logits")}
+        return MoeCausalLMOutputWithPast(loss=loss if auxiliary_loss is None else loss + auxiliary_loss, **extras)
+
+    def run_backbone(self, module: Any, kwargs: dict[str, Any]) -> tuple[Any, Tensor | None]:
+        kwargs = {name: value for name, value in kwargs.items() if value is not None and name != "logits_to_keep"}
+        outputs = module.get_submodule(self.backbone)(**{**kwargs, "use_cache": False, "return_dict": True})
+        return outputs, None if self.auxiliary_loss is None else self.auxiliary_loss(module, outputs, kwargs)
+
+    def logprobs(self, module: Any, hidden: Tensor, targets: Tensor, summed: bool, temperature: float = 1.0) -> Tensor:
+        """[rows, width] and [rows] to float32 [rows], or to their sum."""
+        head, config = module.get_output_embeddings(), module.config.get_text_config()
+        scale = (1.0 if self.scale is None else self.scale(config)) / temperature
+        softcap = None if self.softcap is None else self.softcap(config)
+        softcap = None if softcap is None else softcap / temperature
+        if is_plain_linear(head):
+            return linear_logprobs(
+                hidden, head.weight, targets, bias=head.bias, scale=scale, softcap=softcap, summed=summed
+            )
+        # The head has an adapter, a wrapper or a hook, so it must be called: on a chunk at a time, and again backward.
+        through_head = partial(checkpoint, _through_head, head, scale, softcap, use_reentrant=False)
+        hidden = hidden.to(compute_dtype(module.get_input_embeddings().weight))
+        pieces = chunks(max(len(hidden), 1), 4 * config.vocab_size, hidden.is_cuda)
+        logprobs = torch.cat([through_head(hidden[rows], targets[rows]) for rows in pieces])
+        return logprobs.sum() if summed else logprobs
+
+
+def _through_head(head: Any, scale: float, softcap: float | None, hidden: Tensor, targets: Tensor) -> Tensor:
+    logits = widen(head(hidden)) * scale
+    if softcap is not None:
+        logits = torch.tanh(logits / softcap) * softcap
+    return -F.cross_entropy(logits, targets, reduction="none", ignore_index=IGNORED)
+
+
+def _wants_only_the_loss(module: Any, kwargs: dict[str, Any]) -> bool:
+    keep = kwargs.get("logits_to_keep", 0)
+    plain = isinstance(keep, int) and keep == 0 and "ignore_index" not in kwargs and not has_cache(kwargs)
+    as_tuple = kwargs.get("return_dict") is False or not module.config.return_dict
+    usual_loss = getattr(module, "_loss_function", ForCausalLMLoss) is ForCausalLMLoss
+    return module.training and kwargs.get("labels") is not None and plain and usual_loss and not as_tuple
+
+
+def _with_positions_kept(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    packed = kwargs.get("position_ids") is not None and kwargs.get("attention_mask") is None
+    if packed and "position_ids" not in inspect.signature(type(module).forward).parameters:
+        return {**kwargs, "attention_mask": Positions(kwargs["position_ids"])}
+    return kwargs
+
+
+def _trained_rows(targets: Tensor) -> Tensor | None:
+    """The rows worth picking out. Finding them waits for the GPU, so it comes before the layers' work is queued."""
+    if torch.compiler.is_compiling() or (targets.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    rows = (targets != IGNORED).nonzero()[:, 0]
+    return rows if len(rows) < 0.97 * len(targets) else None

@@ -1,0 +1,38 @@
+"""RMS norm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from areno.layers.role import Role, can_bypass, role_of
+from areno.ops.norm import rms_norm, rms_norm_of_stream
+
+
+@dataclass(frozen=True)
+class RMSNorm(Role):
+    name = "RMS norm"
+
+    offset: float = 0.0
+    """Added to the weight: 1 in Gemma."""
+
+    def forward(self, module: Any, hidden_states: Tensor) -> Tensor:
+        return rms_norm(hidden_states, module.weight, epsilon(module), offset=self.offset)
+
+
+def epsilon(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
+def fusable_norm(norm: nn.Module) -> RMSNorm | None:
+    """The norm's role, if a parent may apply it inside a kernel of its own."""
+    role = role_of(norm)
+    return role if isinstance(role, RMSNorm) and can_bypass(norm) else None
+
+
+def add_and_norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """(norm(stream), stream), where the stream is x + residual."""
+    if role := fusable_norm(norm):
+        return rms_norm_of_stream(x, residual, norm.weight, epsilon(norm), role.offset)
+    stream = x if residual is None else residual + x
+    return norm(stream), stream

@@ -1,0 +1,58 @@
+"""What every fused layer is: a forward that stands in for a module's own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, ClassVar
+
+from torch import nn
+
+CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")
+"""The names that families and versions of transformers give the cache."""
+
+
+@dataclass(frozen=True)
+class Role:
+    """A role's fields are its options. It keeps nothing of a module, and reads weights afresh on every call."""
+
+    name: ClassVar[str]
+    may_idle: ClassVar[bool] = False
+    """Whether its adapters may rightly go without a gradient, as those of an unused expert do."""
+
+    def objection(self, module: Any) -> str | None:
+        """Why this module cannot be fused, if it cannot."""
+        return None
+
+    def prepare(self, module: Any) -> None:
+        """Rearranges the module's memory, if that helps. Names and values stay."""
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes and gives what the module's own forward does. Calls `stock(module)` for what it cannot honour."""
+        raise NotImplementedError
+
+
+def stock(module: nn.Module) -> Callable[..., Any]:
+    """The module's own forward."""
+    return MethodType(type(module).forward, module)
+
+
+def role_of(module: nn.Module) -> Role | None:
+    """The role that is this module's forward now."""
+    forward = getattr(module.forward, "__func__", None)
+    return getattr(forward, "role", None)
+
+
+def can_bypass(module: nn.Module) -> bool:
+    """Whether a parent may read this module's weights instead of calling it: no hook or foreign forward would miss it."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    return not has_foreign_forward(module)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether something other than areno, such as accelerate's offloading, has replaced the forward."""
+    return getattr(module.forward, "__func__", None) is not type(module).forward and role_of(module) is None
+
+
+def has_cache(kwargs: dict[str, Any]) -> bool:
+    return any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)

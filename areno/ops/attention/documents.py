@@ -1,0 +1,25 @@
+"""Where the documents of packed rows begin and end."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Documents(NamedTuple):
+    """Each tensor is int32 [batch, length]. None needs the host, and their shapes do not depend on the borders."""
+
+    seq_idx: Tensor
+    """The number of each token's document within its row."""
+    starts: Tensor
+    """The index of the first token of each token's document."""
+    ends: Tensor
+    """One past the index of its last token."""
+
+    @classmethod
+    def from_positions(cls, position_ids: Tensor) -> "Documents":
+        """A document starts wherever the position does not go up by one, which is transformers' rule."""
+        steps = position_ids.diff(prepend=position_ids[:, :1] - 1)
+        seq_idx = (steps != 1).cumsum(-1, dtype=torch.int32).contiguous()
+        starts = torch.searchsorted(seq_idx, seq_idx, out_int32=True)
+        return cls(seq_idx, starts, torch.searchsorted(seq_idx, seq_idx, out_int32=True, right=True))

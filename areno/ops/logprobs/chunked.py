@@ -1,0 +1,103 @@
+"""The head and its softmax, a chunk of rows at a time, so that the full logits never exist.
+
+A row's log-probability depends on that row alone, so its gradient by the hidden state can be formed while the chunk's
+logits are at hand, and be scaled by the upstream gradient later. The gradient of the head mixes the rows. It is known
+that early only if they all share one upstream value, as in a sum. Otherwise the backward forms the logits again.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from areno.ops.backend import ceil_div, use_triton, widen
+from areno.ops.logprobs import reference
+
+GPU_LOGITS, CPU_LOGITS = 2**28, 2**24
+"""Logits in a chunk. A GPU needs some 2,000 rows of a large vocabulary for its products to run at full speed."""
+
+Needs = tuple[bool, ...]
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+class LinearLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
+        scale: float, softcap: float | None, summed: bool, needs: Needs,
+    ) -> Tensor:  # fmt: skip
+        ctx.options, ctx.needs, ctx.early = (scale, softcap), needs, summed or not any(needs[1:])
+        upstream = widen(hidden.new_ones(len(hidden))) if ctx.early and any(needs) else None
+        logprobs, gradients = _sweep(hidden, weight, bias, targets, scale, softcap, upstream, needs)
+        ctx.save_for_backward(*(gradients if ctx.early else (hidden, weight, bias, targets)))
+        return logprobs.sum() if summed else logprobs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.early:
+            (dhidden, dweight, dbias), factor = ctx.saved_tensors, upstream
+        else:
+            hidden, weight, bias, targets = ctx.saved_tensors
+            factor = upstream.abs().amax().clamp_min(1e-30) if len(upstream) else upstream.new_ones(())
+            _, (dhidden, dweight, dbias) = _sweep(
+                hidden, weight, bias, targets, *ctx.options, upstream / factor, ctx.needs
+            )  # type: ignore[call-arg]
+        return (
+            None if dhidden is None else dhidden * factor.unsqueeze(-1),
+            None if dweight is None else dweight * factor,
+            None if dbias is None else dbias * factor,
+            *[None] * 5,
+        )
+
+
+def _sweep(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
+    scale: float, softcap: float | None, upstream: Tensor | None, needs: Needs,
+) -> tuple[Tensor, Gradients]:  # fmt: skip
+    """Log-probabilities and, under an `upstream` [rows] of at most 1, the needed gradients in float32."""
+    pick = reference.pick
+    if use_triton(hidden):
+        from areno.ops.logprobs.kernels import pick
+
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    logprobs = hidden.new_empty(len(hidden), dtype=wide)
+    dhidden, dweight, dbias = (
+        torch.zeros_like(x, dtype=wide) if x is not None and need and upstream is not None else None
+        for x, need in zip((hidden, weight, bias), needs, strict=True)
+    )
+    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    lift = 2.0**14 / max(abs(scale), 1) if hidden.dtype == torch.float16 else 1.0  # or small probabilities underflow
+    with torch.autocast(hidden.device.type, enabled=False):
+        for rows in chunks(len(hidden), len(weight), hidden.is_cuda):
+            logits = F.linear(hidden[rows], weight, bias)
+            logprobs[rows] = pick(
+                logits, targets[rows], scale, softcap, None if upstream is None else lift * upstream[rows]
+            )
+            if dhidden is not None:
+                _add_product(dhidden[rows], logits, weight, 1 / lift)
+            if dweight is not None:
+                _add_product(dweight, logits.T, hidden[rows], 1 / lift)
+            if dbias is not None:
+                dbias += logits.sum(0, dtype=wide) / lift
+            del logits  # before the next chunk's are allocated
+    return logprobs, (dhidden, dweight, dbias)
+
+
+def chunks(rows: int, vocabulary: int, on_gpu: bool) -> list[slice]:
+    """Even chunks, in whole tiles of the matrix product."""
+    count = max(ceil_div(rows * vocabulary, GPU_LOGITS if on_gpu else CPU_LOGITS), 1)
+    size = 128 * max(ceil_div(rows, 128 * count), 1)
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
+    """total += alpha · a b, with no rounding to the precision of a and b."""
+    if total.dtype == a.dtype or not total.is_cuda:
+        total.addmm_(widen(a), widen(b), alpha=alpha)
+    elif torch.compiler.is_compiling():
+        total.add_(torch.mm(a, b, out_dtype=total.dtype), alpha=alpha)
+    else:
+        torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)

@@ -1,0 +1,49 @@
+"""Frozen projections with their LoRA adapters. The layers build these arguments, so they are not checked again."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from areno.ops.activation import Gate, activate_and_mul
+from areno.ops.backend import rows_of, use_triton
+from areno.ops.frozen import FrozenWeight
+from areno.ops.lora.adapters import Adapter, stack_adapters
+from areno.ops.lora.linear import LoraLinear
+
+LARGEST_FUSED_RANK = 64
+"""Of gate and up together. Above it their sums no longer fit in the gate kernel's registers."""
+
+
+class Projection(NamedTuple):
+    """One linear layer, or siblings side by side."""
+
+    weight: FrozenWeight
+    adapters: tuple[Adapter, ...] = ()
+    """One for each sibling, or none."""
+    bias: Tensor | None = None
+
+
+def lora_linear(x: Tensor, projection: Projection) -> Tensor:
+    """[..., in] to [..., out], in the dtype of x."""
+    a, b = stack_adapters(projection.adapters, x.dtype) if projection.adapters else (None, None)
+    y = LoraLinear.apply(rows_of(x), projection.weight, a, b)
+    if projection.bias is not None:
+        y = y + projection.bias.to(y.dtype)
+    return y.unflatten(0, x.shape[:-1]) if x.ndim > 1 else y[0]
+
+
+def lora_mlp(x: Tensor, gate_up: Projection, down: Projection, gate: Gate) -> Tensor:
+    """down(gate(gate_up(x))), in the dtype of x."""
+    if not (use_triton(x) and _fusable(gate_up) and _fusable(down) and gate == Gate(gate.activation)):
+        return lora_linear(activate_and_mul(lora_linear(x, gate_up), gate), down)
+    from areno.ops.lora.mlp import LoraMLP
+
+    first, second = stack_adapters(gate_up.adapters, x.dtype), stack_adapters(down.adapters, x.dtype)
+    y = LoraMLP.apply(rows_of(x), gate_up.weight, *first, down.weight, *second, gate.activation)
+    return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _fusable(projection: Projection) -> bool:
+    return (
+        projection.bias is None and 0 < sum([len(adapter.a) for adapter in projection.adapters]) <= LARGEST_FUSED_RANK
+    )

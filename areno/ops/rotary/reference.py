@@ -1,0 +1,34 @@
+"""Rotary position embedding in plain PyTorch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from areno.ops.backend import widen
+from areno.ops.norm.reference import rms_norm
+
+
+class HeadNorm(NamedTuple):
+    """The RMS norms of each query head and each key head. The weights are [dim]."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+    offset: float
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1] // 2
+    low, high, rest = widen(x).split([half, half, x.shape[-1] - 2 * half], -1)
+    (cos_low, cos_high), (sin_low, sin_high) = (table.unsqueeze(-2).split(half, -1) for table in (cos, sin))
+    return torch.cat([low * cos_low - high * sin_low, high * cos_high + low * sin_high, rest], -1).to(x.dtype)
+
+
+def split_and_rope(
+    qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, norm: HeadNorm | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = qkv.split([qkv.shape[-2] - 2 * kv_heads, kv_heads, kv_heads], -2)
+    if norm is not None:
+        q, k = rms_norm(widen(q), norm.query, *norm[2:]), rms_norm(widen(k), norm.key, *norm[2:])
+    return rope(q, cos, sin).to(v.dtype), rope(k, cos, sin).to(v.dtype), v
