@@ -16,6 +16,9 @@ from areno.errors import InputError
 
 # In the order that `areno --help` shows them.
 COMMANDS = [
+    "report",
+    "eval",
+    "chat",
     "recipes",
 ]
 

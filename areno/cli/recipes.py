@@ -1,6 +1,5 @@
 """`areno recipes`."""
 
-from importlib.resources import files
 from typing import Annotated
 
 import typer
@@ -10,13 +9,11 @@ from areno.errors import InputError
 
 def recipes(name: Annotated[str | None, typer.Argument(help="Print this recipe in full.")] = None) -> None:
     """List the bundled recipes, or print one."""
-    texts = {
-        file.name.removesuffix(".yaml"): file.read_text(encoding="utf-8")
-        for file in sorted(files("areno.recipes").iterdir(), key=lambda file: file.name)
-        if file.name.endswith(".yaml")
-    }
+    from areno.recipe import bundled_recipes
+
+    texts = {recipe: file.read_text(encoding="utf-8") for recipe, file in bundled_recipes().items()}
     if name is None:
-        width = max(map(len, texts), default=0)
+        width = max(map(len, texts))
         for recipe, text in texts.items():
             print(f"{recipe:{width}}  {_purpose(text)}")
         print("\nRun one with `areno train NAME`, or read it with `areno recipes NAME`.")

@@ -1,0 +1,67 @@
+"""What `areno eval` and `areno chat` are pointed at: a run, or any model or adapter."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from areno.data import Encoder, load_tokenizer
+from areno.engine import load_adapter
+from areno.errors import InputError
+from areno.recipe import Recipe, load_recipe
+from areno.recipe.schema import Model
+from areno.train.folder import RunFolder
+from areno.train.load import base_model, compute_dtype, load
+
+
+@dataclass
+class Subject:
+    recipe: Recipe
+    run: RunFolder | None
+
+    @classmethod
+    def open(cls, name: str) -> "Subject":
+        """`name` is a run folder, a folder with a model or an adapter, or a model's hub id."""
+        path = Path(name)
+        if (path / "run.json").is_file():
+            run = RunFolder.open(path)
+            return cls(run.recipe, run)
+        model = {"name": name}
+        if (adapter := path / "adapter_config.json").is_file():
+            model = {"name": json.loads(adapter.read_bytes())["base_model_name_or_path"], "adapter": name}
+        elif not (path / "config.json").is_file() and _is_local(path):
+            raise InputError(f"there is no run or model at {name}. Give the `output` folder of `areno train`")
+        return cls(load_recipe({"model": model, "data": "none"}), None)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """With the tokenizer that the run saved, so the files that it was made from may be gone."""
+        recipe = self.recipe.model_copy(deep=True)
+        if self.run and self.run.final.is_dir():
+            recipe.model = Model(name=str(self.run.final), trust_remote_code=recipe.model.trust_remote_code)
+            recipe.data.chat_template = None
+        return Encoder(load_tokenizer(recipe), recipe.data.template_options)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.recipe.model, self.device)
+
+    def load(self, *, tuned: bool = True) -> Any:
+        """The model, ready to generate. Without `tuned`, the one that the run started from."""
+        if self.run:
+            return load(self.run.path, tuned=tuned)
+        model = base_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
+        adapter = self.recipe.model.adapter
+        return (load_adapter(model, adapter) if adapter else model).eval()
+
+
+def _is_local(path: Path) -> bool:
+    """Whether a name is meant as a path. A misspelt run, such as runs/tuend, is not to be asked of the hub."""
+    return path.is_absolute() or not path.parts or len(path.parts) > 2 or Path(path.parts[0]).exists()
