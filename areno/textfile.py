@@ -92,7 +92,8 @@ def _wide_encoding(path: Path, head: bytes) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(4 * min(even, odd), len(head) // 20):
         return "utf-16-be" if even > odd else "utf-16-le"
-    raise InputError(f"{path}: not a text file (it holds zero bytes). Save it as UTF-8 text.")
+    line = head.count(b"\n", 0, head.index(0)) + 1
+    raise InputError(f"{path}:{line}: holds a zero byte, which text does not. Remove it, or save the file as UTF-8.")
 
 
 def _first_undecodable_line(path: Path, encoding: str) -> int:

@@ -16,6 +16,8 @@ from areno.errors import InputError
 
 # In the order that `areno --help` shows them.
 COMMANDS = [
+    "init",
+    "check",
     "report",
     "eval",
     "chat",

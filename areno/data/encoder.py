@@ -131,7 +131,9 @@ class Encoder:
 
     def _fit(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools, set[str]]:
         fitted, tools, written = self._template.fit(messages, tools)
-        notes = {f"{what} written into the messages, as the chat template has no place for them" for what in written}
+        notes = {
+            f"{what} written into the messages' text, for want of a place in the chat template" for what in written
+        }
         hidden = self._control.hide([fitted, tools])
         if hidden != [fitted, tools]:
             notes.add("special tokens spelt in a message, kept as text")

@@ -44,6 +44,10 @@ Choices = tuple[tuple[str, str], ...]
 """A recipe's `columns`, as (part, column) pairs."""
 
 
+class LayoutError(InputError):
+    """The columns' names do not tell which is which."""
+
+
 def count_known(chosen: Choices, cells: Sequence[str]) -> int:
     """How many of the cells are names of columns that play a part."""
     names = {plain_name(column) for _, column in chosen}
@@ -72,12 +76,12 @@ def find_layout(columns: tuple[str, ...], chosen: Choices, method: str) -> dict[
             break  # more likely half of a pair than a document
         parts = [part for part in (*needed, *optional) if part in candidates]
         if unclear := next((part for part in parts if len(candidates[part]) > 1), None):
-            raise InputError(
+            raise LayoutError(
                 f"{' and '.join(map(repr, candidates[unclear]))} could each be the {unclear}. "
                 f"Choose under `data` in the recipe:\n  columns: {{{unclear}: {_yaml(candidates[unclear][0])}}}"
             )
         return {part: candidates[part][0] for part in parts}
-    raise InputError(_unknown_layout(columns, candidates, method))
+    raise LayoutError(_unknown_layout(columns, candidates, method))
 
 
 def _named(columns: tuple[str, ...], part: str, name: str) -> str:

@@ -3,10 +3,14 @@
 import json
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from areno.recipe.schema import Recipe
 from areno.recipe.values import Section, alternatives
+
+SCHEMA_FILE = Path(__file__).with_name("schema.json")
+"""`json_schema()`, for editors."""
 
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _WORDS = {"integer": "a whole number", "number": "a number", "string": "text", "object": "a mapping"}

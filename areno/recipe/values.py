@@ -8,6 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import GetJsonSchemaHandler, JsonSchemaValue
 
+from areno.textfile import plain_name
+
 
 class FileText(str):
     """A string from a recipe file. If it turns out to be a path, it is relative to `folder`."""
@@ -86,8 +88,8 @@ class Section(BaseModel):
         allowed = list(alternatives(cls.model_fields[str(info.field_name)].annotation))
         if isinstance(value, bool) and (int in allowed or float in allowed):
             raise ValueError  # pydantic would take `true` for the number 1
-        if isinstance(value, str) and value.strip().lower() in allowed:
-            return value.strip().lower()
+        if isinstance(value, str) and plain_name(value) in allowed:
+            return plain_name(value)
         return value
 
     @classmethod

@@ -21,7 +21,7 @@ Key = tuple[str | int, ...]
 
 _TYPED = ("null", "bool", "int", "float")
 _FREE_FORM = {("model", "config"), ("data", "template_options")}  # their keys are someone else's, and stay as typed
-_INDENT = re.compile(r"^[ \t\u00a0]+", re.MULTILINE)
+_BEFORE_VALUE = re.compile(r"\s*(-\s+)?([\w-]+:\s+)?")
 
 
 class Document:
@@ -33,9 +33,7 @@ class Document:
         self._yaml = YAML(typ="safe", pure=True)
         if len(text) > MAX_CHARACTERS:
             raise InputError(f"{name}: longer than a recipe's limit of {MAX_CHARACTERS:,} characters. Is it a recipe?")
-        # Text copied from a web page is indented with no-break spaces.
-        text = _INDENT.sub(lambda indent: indent[0].replace("\u00a0", " "), text.rstrip("\x1a"))
-        text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE) if "\t" in text else text
+        text = _tidy(text)
         try:
             root = self._yaml.compose(text)
         except RecursionError:
@@ -98,6 +96,15 @@ class Document:
                 own[name] = self._convert(value, (*key, name), depth + 1)
         self.lines |= {(*key, name): line for name, line in seen.items()}
         return merged | own
+
+
+def _tidy(text: str) -> str:
+    """Undoes what pasting from a web page or a chatbot adds: a code fence, no-break spaces, tabs. Lines stay."""
+    lines = [line.rstrip() for line in text.rstrip("\x1a").split("\n")]
+    # Beside lines that are indented with spaces, a tab's width is anyone's guess.
+    blanks = str.maketrans(dict.fromkeys("\u00a0" if any(line[:1] == " " for line in lines) else "\u00a0\t", " "))
+    tidied = (_BEFORE_VALUE.sub(lambda match: match[0].translate(blanks), line, count=1) for line in lines)
+    return "\n".join("" if line.startswith("```") else line for line in tidied)
 
 
 def key_name(parent: Key, name: str) -> str:

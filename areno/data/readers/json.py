@@ -10,8 +10,8 @@ from areno.data.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, T
 from areno.errors import InputError
 from areno.textfile import plain_name
 
-# What may stand between rows: commas, comment lines, and the marks that joined or DOS files leave behind.
-_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#)[^\n]*)*")
+# What may stand between rows: commas, comments, a chatbot's code fence, and what joined or DOS files leave behind.
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#|```)[^\n]*)*")
 _MESSAGE_KEYS = {"role", "from"}
 
 
@@ -108,6 +108,8 @@ class _Cursor:
                 return f"{self.name}:{self.line}: the file ends in the middle of this row. Complete or remove it."
         line = self.line + self.text.count("\n", self.at, error.pos)
         cause = "a line break or tab inside a string" if "control" in error.msg else error.msg.removesuffix(" at")
+        if self.text[self.at : error.pos + 1].rstrip("]} \t\n").endswith(",") and rest.startswith((",", "]", "}")):
+            cause = "a comma with nothing after it"
         place = f"column {error.colno}" if line == self.line else f"line {line}"
         return (
             f"{self.name}:{self.line}: not valid JSON at {place}: {cause}, "

@@ -37,7 +37,7 @@ def read_table(opener: Opener, name: str, known: Callable[[Sequence[str]], int])
         raise InputError(f"{name}:{header.line}: two columns are named {twice!r}. Rename one.")
     with opener() as file:
         for line, cells in _rows(file, name, header):
-            if not any(map(str.strip, cells)) or _repeats(cells, names):
+            if not any(map(str.strip, cells)) or _repeats(cells, names) or _is_fence(cells):
                 continue
             if any(map(str.strip, cells[len(names) :])) or known(names[len(cells) :]):
                 raise InputError(
@@ -46,6 +46,11 @@ def read_table(opener: Opener, name: str, known: Callable[[Sequence[str]], int])
                     "or remove the line if it is no row."
                 )
             yield Record({column: cell for column, cell in zip(names, cells, strict=False) if column}, name, line)
+
+
+def _is_fence(cells: list[str]) -> bool:
+    """A table from a chatbot stands in a code block."""
+    return len(cells) == 1 and cells[0].strip() == "```"
 
 
 def _repeats(cells: list[str], names: list[str]) -> bool:
@@ -59,6 +64,8 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{name}:{number}: {TOO_LARGE}")
+        if "\0" in line:
+            raise InputError(f"{name}:{number}: the line holds a zero byte. Remove it.")
         yield line.removesuffix("\x1a")
 
 

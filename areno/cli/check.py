@@ -1,0 +1,111 @@
+"""`areno check`."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from areno.errors import InputError
+
+if TYPE_CHECKING:
+    from areno.data import Prepared
+    from areno.recipe import Recipe
+
+
+def check(
+    recipe: Annotated[str, typer.Argument(help="A YAML file, or the name of a bundled recipe.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as train.lr=1e-4.")
+    ] = None,
+    dump: Annotated[Path | None, typer.Option(help="Write each kept row's ids and labels to this JSONL file.")] = None,
+    show: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 2,
+) -> None:
+    """Check a recipe and its data, without loading weights."""
+    from areno.data import load_tokenizer, prepare
+    from areno.data.display import describe
+    from areno.data.dump import dump_rows
+    from areno.recipe import load_recipe
+
+    checked = load_recipe(recipe, overrides or [])
+    if dump:
+        _protect_inputs(dump, recipe, checked)
+    tokenizer = load_tokenizer(checked)
+    data = prepare(checked, tokenizer, quiet=True)
+    if checked.method == "grpo":
+        _check_rewards(checked, data)
+
+    _show_rows(data, tokenizer, show, checked.method)
+    _section(f"Train: {len(data.train):,} rows", describe(data.summary["train"]))
+    if data.eval:
+        seen = "{rows:,} rows are also in train; {prompts:,} share their first question with a train row"
+        lines = [*describe(data.summary["eval"]), "overlap: " + seen.format(**data.summary["overlap"])]
+        _section(f"Eval: {len(data.eval):,} rows", lines)
+    if dump:
+        print(f"Wrote {dump_rows(data, dump):,} rows to {dump}.\n")
+    steps = checked.train.total_steps(len(data.train))
+    _section(f"Run: {steps:,} steps of {checked.train.batch_size} rows", list(_describe_run(checked, data)))
+
+
+def _protect_inputs(dump: Path, source: str, recipe: "Recipe") -> None:
+    from areno.data.readers import files_of
+
+    sources = recipe.data.train + (recipe.data.eval if isinstance(recipe.data.eval, list) else [])
+    inputs = [Path(source), *(file for source in sources for file in files_of(source))]
+    if dump.exists() and any(file.exists() and dump.samefile(file) for file in inputs):
+        raise InputError(f"--dump {dump} would overwrite the recipe or its data. Name another file.")
+
+
+def _check_rewards(recipe: "Recipe", data: "Prepared") -> None:
+    from areno.objectives.rewards import Rewards
+
+    rewards = Rewards(recipe.grpo.rewards)
+    for dataset in filter(None, (data.train, data.eval)):
+        for row in dataset:
+            rewards.check(row.fields, row.where)
+
+
+def _show_rows(data: "Prepared", tokenizer: Any, count: int, method: str) -> None:
+    from areno.data.display import CLOSE, OPEN, highlighted, nearby, printable
+
+    titles = {"sft": [""], "dpo": [", chosen"], "grpo": [", prompt"]}[method] + [", rejected"]
+    legend = "" if method == "grpo" else f", {OPEN}trained{CLOSE} in brackets"
+    for index in range(min(count, len(data.train))):
+        row = data.train[index]
+        for title, sequence in zip(titles, row.sequences, strict=False):
+            _print(printable(f"{nearby(row.where)}{title}: {len(sequence):,} tokens{legend}"), "bold")
+            _print(highlighted(sequence, tokenizer) + "\n")
+
+
+def _describe_run(recipe: "Recipe", data: "Prepared") -> Iterator[str]:
+    folder = Path(recipe.model.name)
+    if folder.is_dir() and not (folder / "config.json").exists() and "model_type" not in recipe.model.config:
+        yield f"{folder} has a tokenizer but no config.json: enough to check data, but not to train"
+        return
+
+    from areno.train.estimate import estimate_run, gigabytes
+
+    memory = estimate_run(recipe, data.train)
+    dtype = str(memory.dtype).removeprefix("torch.")
+    parts = {"weights": memory.weights, "optimiser": memory.optimizer, "activations": memory.activations}
+    shares = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items())
+    remedy = "Try LoRA with `model.quantize: nf4`, a lower `data.max_length`, or `train.parallel: fsdp`"
+    yield f"{memory.trainable_parameters:,} trainable parameters; the model has {memory.parameters:,}, in {dtype}"
+    yield f"estimated memory: {gigabytes(memory.fastest)} at full speed ({shares})"
+    yield f"with checkpointing and one row at a time, as far as the recipe allows: {gigabytes(memory.least)}"
+    yield f"{memory.device} has {gigabytes(memory.available)}: " + (
+        "it fits" if memory.fits else f"too little. {remedy}"
+    )
+
+
+def _section(title: str, lines: Iterable[str]) -> None:
+    from areno.data.display import printable
+
+    _print(title, "bold")
+    _print("".join(f"  {printable(line)}\n" for line in lines))
+
+
+def _print(text: Any, style: str | None = None) -> None:
+    from rich.console import Console
+
+    Console(markup=False, highlight=False, emoji=False, soft_wrap=True).print(text, style=style)

@@ -1,0 +1,61 @@
+"""A data summary and encoded rows, for people to read."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from areno.data.rows import TokenSequence
+
+OPEN, CLOSE = "⟦", "⟧"
+
+_BAR = 30
+_SPAN_CHARACTERS = 600
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A row must not be able to steer the terminal that shows it."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def highlighted(sequence: TokenSequence, tokenizer: Any) -> Text:
+    """The decoded tokens, the trained ones in colour and in brackets. A long span loses its middle."""
+    shown = Text()
+    for trained, pairs in groupby(zip(sequence.ids.tolist(), sequence.trained, strict=True), key=lambda pair: pair[1]):
+        text = printable(tokenizer.decode([token for token, _ in pairs], clean_up_tokenization_spaces=False))
+        if len(text) > _SPAN_CHARACTERS:
+            text = f"{text[: _SPAN_CHARACTERS // 2]} [...] {text[-_SPAN_CHARACTERS // 2 :]}"
+        shown.append(f"{OPEN}{text}{CLOSE}" if trained else text, "green" if trained else "dim")
+    return shown
+
+
+def describe(part: dict[str, Any]) -> Iterator[str]:
+    """The lines that tell of the `train` or `eval` part of a summary."""
+    for source in part["sources"]:
+        first, *others = source["files"]
+        name = nearby(first) + (f" and {len(others):,} more" if others else "")
+        yield f"{name}: {source['read']:,} rows read, {source['kept']:,} kept"
+        for layout in source["layouts"]:
+            yield "  columns: " + ", ".join(p if p == column else f"{column} as {p}" for p, column in layout.items())
+        if source["unused"]:
+            yield "  other columns: " + ", ".join(source["unused"][:20])
+    for kind, verb in (("dropped", " dropped"), ("notes", "")):
+        for reason, tally in part[kind].items():
+            more = ", ..." if tally["count"] > len(tally["first"]) else ""
+            yield f"{tally['count']:,}{verb}: {reason} ({', '.join(map(nearby, tally['first']))}{more})"
+    trained = f", {part['trained_tokens']:,} trained ({part['trained_tokens'] / part['tokens']:.0%})"
+    yield f"{part['tokens']:,} tokens{trained if part['trained_tokens'] else ''}; {part['duplicates']:,} duplicate rows"
+    yield f"lengths, up to {part['longest']:,} tokens:"
+    most = max(bin_["rows"] for bin_ in part["histogram"])
+    for bin_ in part["histogram"]:
+        bar = "#" * -(-bin_["rows"] * _BAR // most)
+        yield f"{bin_['from']:>8,} - {bin_['to']:<7,} {bar:{_BAR}} {bin_['rows']:,}"
+
+
+def nearby(place: str) -> str:
+    """A path, relative to the working directory if it is inside it."""
+    return place.removeprefix(f"{Path.cwd()}/")
