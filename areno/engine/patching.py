@@ -25,7 +25,8 @@ class Patch:
         self.skipped: dict[str, str] = plan.skipped
         """Why each of the others that had a role was left as it is, by its path."""
         plugin = plugin_for(unwrapped(model).config)
-        self.capturable: bool = plugin is not None and plugin.capturable and not plan.skipped
+        each = all(role.capturable(model.get_submodule(path)) for path, role in plan.roles.items())
+        self.capturable: bool = plugin is not None and plugin.capturable and each and not plan.skipped
         """Whether a training step can be captured in a CUDA graph."""
         self._modules = [model.get_submodule(path) for path in plan.roles]
 

@@ -9,6 +9,7 @@ from areno.engine.registry import plugin_for, unwrapped
 from areno.layers.head import Head
 from areno.layers.role import role_of
 from areno.ops.backend import widen
+from areno.ops.logprobs.reference import IGNORED
 
 
 class Scores(NamedTuple):
@@ -35,16 +36,22 @@ def score(
     """
     root = unwrapped(model)
     inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": attention_mask}
-    head = role_of(root)
+    head, plugin = role_of(root), plugin_for(root.config)
+    find_auxiliary_loss = plugin and plugin.head.auxiliary_loss
+    trained = _trained(input_ids, rows, targets) if find_auxiliary_loss else None
     if isinstance(head, Head):
-        outputs, auxiliary_loss = head.run_backbone(root, inputs)
+        outputs, auxiliary_loss = head.run_backbone(root, inputs, trained)
         hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, rows)
         logprobs = head.logprobs(root, hidden, targets, summed, temperature)
         return Scores(logprobs[None] if summed else logprobs, auxiliary_loss)
 
-    outputs, plugin = model(**inputs, use_cache=False), plugin_for(root.config)
+    outputs = model(**inputs, use_cache=False)
     logits = widen(outputs.logits.flatten(0, 1).index_select(0, rows))
     logprobs = -F.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
-    find_auxiliary_loss = plugin and plugin.head.auxiliary_loss
-    auxiliary_loss = find_auxiliary_loss(root, outputs, inputs) if find_auxiliary_loss else None
+    auxiliary_loss = find_auxiliary_loss(root, outputs, inputs, trained) if find_auxiliary_loss else None
     return Scores(logprobs.sum()[None] if summed else logprobs, auxiliary_loss)
+
+
+def _trained(input_ids: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    """[B · T]: whether each token is among the `rows` that have a target."""
+    return rows.new_zeros(input_ids.numel()).index_add_(0, rows, (targets != IGNORED).long()) > 0

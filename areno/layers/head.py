@@ -21,7 +21,7 @@ from areno.ops.logprobs import linear_logprobs
 from areno.ops.logprobs.chunked import chunks
 from areno.ops.logprobs.reference import IGNORED
 
-AuxiliaryLoss = Callable[[Any, Any, dict[str, Any]], Tensor | None]
+AuxiliaryLoss = Callable[[Any, Any, dict[str, Any], Tensor | None], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Head(Role):
     softcap: Callable[[Any], float | None] | None = None
     """Their soft cap, from the config."""
     auxiliary_loss: AuxiliaryLoss | None = None
-    """What the model adds to its loss, from the model, the backbone's outputs and the backbone's arguments."""
+    """What the model adds to its loss, from the model, the backbone's outputs and arguments, and `score`'s tokens."""
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs = by_name(module, args, kwargs)
@@ -56,10 +56,12 @@ class Head(Role):
         extras = {name: outputs.get(name) for name in ("hidden_states", "attentions", "router_logits")}
         return MoeCausalLMOutputWithPast(loss=loss if auxiliary_loss is None else loss + auxiliary_loss, **extras)
 
-    def run_backbone(self, module: Any, kwargs: dict[str, Any]) -> tuple[Any, Tensor | None]:
+    def run_backbone(
+        self, module: Any, kwargs: dict[str, Any], trained: Tensor | None = None
+    ) -> tuple[Any, Tensor | None]:
         kwargs = {name: value for name, value in kwargs.items() if value is not None and name != "logits_to_keep"}
         outputs = module.get_submodule(self.backbone)(**{**kwargs, "use_cache": False, "return_dict": True})
-        return outputs, None if self.auxiliary_loss is None else self.auxiliary_loss(module, outputs, kwargs)
+        return outputs, None if self.auxiliary_loss is None else self.auxiliary_loss(module, outputs, kwargs, trained)
 
     def logprobs(self, module: Any, hidden: Tensor, targets: Tensor, summed: bool, temperature: float = 1.0) -> Tensor:
         """[rows, width] and [rows] to float32 [rows], or to their sum."""

@@ -23,6 +23,10 @@ class Role:
         """Why this module cannot be fused, if it cannot."""
         return None
 
+    def capturable(self, module: Any) -> bool:
+        """Whether its forward, with this module's device and dtype, never waits for the host."""
+        return True
+
     def prepare(self, module: Any) -> None:
         """Rearranges the module's memory, if that helps. Names and values stay."""
 

@@ -1,0 +1,54 @@
+"""The auxiliary loss that keeps a router from sending all tokens to a few experts (Fedus et al., 2021).
+
+With f[e] how often the tokens choose expert e, and p[e] their mean probability of it, both over all layers:
+
+    loss = coefficient · experts · Σ f[e] p[e]
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def router_loss(model: Any, outputs: Any, inputs: dict[str, Any], trained: Tensor | None = None) -> Tensor | None:
+    """None unless `output_router_logits` is on, as in transformers, which takes f and p over the whole batch.
+
+    That changes with packing, the micro-batch size and the number of devices. So given `trained` [B · T], true at each
+    token that predicts a trained one, every document is balanced on its own, and weighs as much as its trained tokens.
+    """
+    router_logits = outputs.get("router_logits")  # [B · T, experts] for each layer
+    if not router_logits:
+        return None
+    probabilities = torch.zeros_like(router_logits[0], dtype=torch.float32)
+    choices = torch.zeros_like(probabilities)
+    for logits in router_logits:
+        layer = logits.softmax(-1, dtype=torch.float32)
+        probabilities = probabilities + layer
+        choices.scatter_add_(1, layer.topk(model.config.num_experts_per_tok).indices, torch.ones_like(choices))
+
+    mask = inputs.get("attention_mask")
+    real = torch.ones_like(choices[:, :1]) if mask is None else mask.reshape(-1, 1).float()
+    if trained is None:
+        documents, weights = torch.zeros_like(real[:, 0], dtype=torch.long), real
+    else:
+        documents, weights = _documents(inputs["input_ids"], inputs.get("position_ids")), trained[:, None].float()
+
+    def over_document(counts: Tensor) -> Tensor:
+        """Each token's row replaced by its document's total. Whole numbers add up alike in any order."""
+        return torch.zeros_like(counts).index_add_(0, documents, counts)[documents]
+
+    decisions = over_document(real).clamp(min=1) * len(router_logits)
+    frequencies = over_document(choices * real) / decisions
+    shares = over_document(weights) / weights.sum().clamp(min=1)
+    balance = (shares * frequencies * real / decisions * probabilities).sum()
+    return model.config.router_aux_loss_coef * choices.shape[1] * balance
+
+
+def _documents(input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+    """[B · T]: the number of each token's document."""
+    starts = torch.zeros_like(input_ids, dtype=torch.bool)
+    if position_ids is not None:
+        starts |= position_ids == 0
+    starts[:, 0].fill_(True)
+    return starts.flatten().cumsum(0) - 1
