@@ -1,0 +1,70 @@
+"""Small DPO and GRPO runs, and stock transformers to hold them against."""
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests import tiny
+
+# TRL also trains the line break that ChatML puts after an answer's stop token, so this template has none.
+TEMPLATE = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
+SGD = {"optimizer": "sgd", "schedule": "constant", "max_grad_norm": 0}
+REWARDS = """
+def vowels(completion, row):
+    return sum(letter in row["liked"] for letter in completion)
+
+def constant(completion, row):
+    return 1
+
+def broken(completion, row):
+    return float("nan") if row["number"] == 2 else 0
+"""
+
+
+def pairs(count=8, seed=0):
+    others = tiny.conversations(count, seed + 100)
+    for row, other in zip(tiny.conversations(count, seed), others, strict=True):
+        yield {"prompt": row["messages"][:1], "chosen": row["messages"][1:], "rejected": other["messages"][1:]}
+
+
+def dpo_recipe(folder, **sections):
+    tiny.write_jsonl(folder / "train.jsonl", pairs())
+    tiny.write_jsonl(folder / "eval.jsonl", pairs(3, seed=1))
+    return tiny.recipe(folder, method="dpo", **sections)
+
+
+def grpo_recipe(folder, reward="vowels", grpo=None, **sections):
+    for name, count in [("train.jsonl", 8), ("eval.jsonl", 2)]:
+        prompts = enumerate(tiny.conversations(count, seed=count))
+        rows = ({"prompt": row["messages"][0]["content"], "liked": "aeiou", "number": n} for n, row in prompts)
+        tiny.write_jsonl(folder / name, rows)
+    (folder / "rewards.py").write_text(REWARDS)
+    settings = {"rewards": f"{folder / 'rewards.py'}:{reward}", "group_size": 4, "max_new_tokens": 6}
+    return tiny.recipe(folder, method="grpo", grpo=settings | (grpo or {}), **sections)
+
+
+def stock_model(folder, adapter=None):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return PeftModel.from_pretrained(model, adapter, is_trainable=True).eval() if adapter else model
+
+
+def weights(run):
+    (file,) = (run / "final").glob("*.safetensors")
+    return load_file(file)
+
+
+def assert_same_weights(actual, expected, start=None):
+    """To a thousandth of how far training moved them, where `start` is given; else to float32's noise."""
+    assert actual.keys() == expected.keys()
+    for name, weight in expected.items():
+        scale = 1e-3 * (weight - start[name]).norm() if start else 1e-4 * weight.norm()
+        assert (actual[name] - weight).norm() <= scale, name
+
+
+def trained_adapter(folder):
+    """An adapter for `folder/model` that changes what it says, as one from SFT does. It asks for dropout."""
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.3)
+    model = get_peft_model(stock_model(tiny.model_folder(folder / "model", chat_template=TEMPLATE)), config)
+    model.save_pretrained(folder / "adapter")
+    return folder / "adapter"

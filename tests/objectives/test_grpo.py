@@ -1,0 +1,130 @@
+import copy
+import logging
+from statistics import fmean
+
+import pytest
+import torch
+from peft import get_peft_model_state_dict
+from safetensors.torch import load_file
+
+import areno
+from areno.errors import InputError
+from areno.objectives import grpo
+from tests import tiny
+from tests.objectives import runs
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The (prompts, completions) of each call of `generate`. Every eighth token stops a completion."""
+    calls, generate = [], grpo.generate
+
+    def spy(model, prompts, **options):
+        calls.append((prompts, generate(model, prompts, **options | {"stop_ids": range(0, tiny.VOCABULARY, 8)})))
+        return calls[-1][1]
+
+    monkeypatch.setattr(grpo, "generate", spy)
+    return calls
+
+
+def vowels(completion):
+    return sum(letter in "aeiou" for letter in completion.text(tiny.tokenizer()))
+
+
+def train_by_the_book(model, steps, *, lr, temperature=1.0, kl=0.0, iterations=1, clip=0.2, truncated="keep"):
+    """GRPO on stock transformers in float64, one completion at a time. Gives the count of clipped tokens."""
+
+    def logprobs(model, prompt, completion):
+        ids = torch.tensor([prompt + completion.ids])
+        logits = model(ids).logits[0, len(prompt) - 1 : -1] / temperature
+        return logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])
+
+    reference = copy.deepcopy(model.double())
+    optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=lr)
+    clipped = 0
+    for prompts, completions in steps:
+        rewards = torch.tensor([vowels(completion) for completion in completions], dtype=torch.float64).view(-1, 4)
+        spread = rewards.std(1, keepdim=True).expand(-1, 4)
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (spread + 1e-4)
+        used = [
+            (prompt, completion, advantage, logprobs(model, prompt, completion).detach())
+            for prompt, completion, advantage, varies in zip(
+                prompts, completions, advantages.flatten(), spread.flatten() > 0, strict=True
+            )
+            if varies and (truncated == "keep" or not completion.truncated)
+        ]
+        for _ in range(iterations):
+            losses = []
+            for prompt, completion, advantage, old in used:
+                new = logprobs(model, prompt, completion)
+                ratio, to_reference = (new - old).exp(), (logprobs(reference, prompt, completion).detach() - new).exp()
+                gain = torch.min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+                losses.append(kl * ratio * (to_reference - to_reference.log() - 1) - gain)
+                clipped += int((gain < ratio * advantage).sum())
+            optimizer.zero_grad()
+            torch.cat(losses).mean().backward()
+            optimizer.step()
+    return clipped
+
+
+@pytest.mark.parametrize(
+    ("lora", "settings"),
+    [
+        (True, {}),
+        (True, {"kl": 0.5, "iterations": 2, "temperature": 0.7, "clip": 0.05}),
+        (False, {"kl": 0.5, "truncated": "skip"}),
+    ],
+    ids=["plain", "kl-iterations-temperature", "all-weights"],
+)
+def test_training_follows_the_formula(tmp_path, sampled, lora, settings):
+    adapter = runs.trained_adapter(tmp_path) if lora else None
+    sections = {"model": {"adapter": str(adapter)}} if lora else {"lora": False}
+    train = runs.SGD | {"steps": 2, "lr": 0.1, "micro_batch_tokens": 100}
+    run = areno.train(runs.grpo_recipe(tmp_path, grpo=settings, train=train, data={"eval": None}, **sections))
+
+    model = runs.stock_model(tmp_path / "model", adapter)
+    clipped = train_by_the_book(model, sampled, lr=0.1, **settings)
+    expected = get_peft_model_state_dict(model) if lora else model.state_dict()
+    start = load_file(adapter / "adapter_model.safetensors" if lora else tmp_path / "model" / "model.safetensors")
+    runs.assert_same_weights(runs.weights(run), expected, start)
+
+    assert bool(clipped) == any(tiny.metrics(run, "clipped")) == ("iterations" in settings)
+    assert tiny.metrics(run, "reward") == [fmean(map(vowels, completions)) for _, completions in sampled]
+    truncated = [fmean(completion.truncated for completion in completions) for _, completions in sampled]
+    assert tiny.metrics(run, "truncated") == truncated and 0 < min(truncated) <= max(truncated) < 1
+    if settings.get("kl") and "iterations" not in settings:
+        first, second = tiny.metrics(run, "kl")
+        assert abs(first) < 1e-9 and second > 1e-4
+
+
+def test_the_reward_rises(tmp_path):
+    run = areno.train(runs.grpo_recipe(tmp_path, lora=False, train={"steps": 12}, grpo={"group_size": 8}))
+    before, after = tiny.metrics(run, "eval_reward")
+    assert after > 2 * before
+    best, worst = tiny.metrics(run, "completions")[0]
+    assert best["reward"] == sum(letter in "aeiou" for letter in best["text"]) > worst["reward"]
+
+
+def test_groups_without_variance_are_counted_and_change_nothing(tmp_path, caplog):
+    with caplog.at_level(logging.WARNING, "areno"):
+        run = areno.train(runs.grpo_recipe(tmp_path, "constant", lora=False, train={"steps": 2, "weight_decay": 0.1}))
+    assert tiny.metrics(run, "flat_groups") == [1, 1]
+    assert "in 4 of 4 groups all completions got the same reward" in caplog.text
+    start = load_file(tmp_path / "model" / "model.safetensors")
+    assert all(torch.equal(weight, start[name]) for name, weight in runs.weights(run).items())
+
+
+def test_a_reward_that_is_not_a_number_names_the_row(tmp_path):
+    with pytest.raises(InputError, match=r"train\.jsonl:3: the reward .*broken returned nan"):
+        areno.train(runs.grpo_recipe(tmp_path, "broken"))
+
+
+def test_rows_without_the_answer_are_refused_before_sampling(tmp_path, sampled):
+    with pytest.raises(InputError, match=r"train\.jsonl:1: .*'answer'"):
+        areno.train(runs.grpo_recipe(tmp_path, grpo={"rewards": "exact_match"}))
+    assert not sampled
+
+
+def test_completions_must_fit_the_models_positions(tmp_path):
+    with pytest.raises(InputError, match="the model has 2048 positions"):
+        areno.train(runs.grpo_recipe(tmp_path, grpo={"max_new_tokens": 2040}))
