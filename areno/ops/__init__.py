@@ -5,11 +5,17 @@ and repeat bit for bit. `ARENO_BACKEND=auto|triton|torch` picks the path.
 """
 
 from areno.ops.activation import gelu, gelu_and_mul, gelu_tanh_and_mul, sigmoid, silu, silu_and_mul, softplus
+from areno.ops.convolution import causal_conv1d
+from areno.ops.gated_norm import gated_rms_norm
 from areno.ops.logprobs import linear_logprobs
 from areno.ops.norm import rms_norm
 from areno.ops.rotary import rope
+from areno.ops.state_space import ssd
+from areno.ops.state_space.stages import ssd_chunk_cumsum, ssd_chunk_scan, ssd_chunk_state, ssd_state_passing
 
 __all__ = [
+    "causal_conv1d",
+    "gated_rms_norm",
     "gelu",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
@@ -20,4 +26,9 @@ __all__ = [
     "silu",
     "silu_and_mul",
     "softplus",
+    "ssd",
+    "ssd_chunk_cumsum",
+    "ssd_chunk_scan",
+    "ssd_chunk_state",
+    "ssd_state_passing",
 ]

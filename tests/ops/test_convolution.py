@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from areno.ops.convolution import causal_conv1d
+from areno.ops import causal_conv1d
 from tests.ops.accuracy import DTYPES, assert_accurate
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from areno.ops.gated_norm import gated_rms_norm
+from areno.ops import gated_rms_norm
 from tests.ops.accuracy import DTYPES, assert_accurate
 
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from areno.ops.state_space import ssd
-from areno.ops.state_space.stages import ssd_chunk_cumsum, ssd_chunk_scan, ssd_chunk_state, ssd_state_passing
+from areno.ops import ssd, ssd_chunk_cumsum, ssd_chunk_scan, ssd_chunk_state, ssd_state_passing
 from tests.ops.accuracy import outputs_and_gradients, relative_error
 from tests.ops.recurrence import recurrence
 

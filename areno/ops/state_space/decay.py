@@ -74,9 +74,8 @@ def _decay_kernel(
 
     if seq_idx is not None:  # noqa: SIM102 (this one is decided at compile time)
         if tl.program_id(1) == 0:
-            seq_idx += batch * length + tokens
-            follows = real & (tokens > 0)
-            starts = tl.load(seq_idx, mask=follows, other=0) != tl.load(seq_idx - 1, mask=follows, other=0)
+            here, follows = seq_idx + batch * length + tokens, real & (tokens > 0)
+            starts = tl.load(here, mask=follows, other=0) != tl.load(here - 1, mask=follows, other=0)
             tl.store(documents + batch * chunks * CHUNK + tokens, tl.cumsum(starts.to(tl.int32), 0), mask=in_chunk)
 
 

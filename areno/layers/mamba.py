@@ -1,0 +1,103 @@
+"""The Mamba-2 mixer, as six families of models build it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from areno.layers.backbone import by_name
+from areno.layers.linear import project
+from areno.layers.mlp import activation_name
+from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock
+from areno.ops.convolution import causal_conv1d
+from areno.ops.gated_norm import gated_rms_norm
+from areno.ops.state_space import ssd
+from areno.ops.state_space.arguments import MAX_STATE_SIZE
+
+MIXER_TARGETS = ("in_proj", "out_proj")
+
+
+@dataclass(frozen=True)
+class Mamba2Mixer(Role):
+    """out_proj(norm(ssd(conv(x, B, C), dt), gate)), where in_proj gives [gate, x, B, C, dt].
+
+    The convolution and the scan both stop at document borders. Sizes, limits and the norm's groups are read from the
+    module, not the config: the families, and the versions of transformers, derive them in different ways.
+    """
+
+    name = "Mamba-2 mixer"
+
+    multipliers: bool = False
+    """Whether `ssm_in_multiplier` and `mup_vector` scale the projection's input and output, as in Falcon-H1."""
+
+    def objection(self, module: Any) -> str | None:
+        if activation_name(module.act) != "silu":
+            return f"there is no kernel for a convolution with {type(module.act).__name__}"
+        if module.ssm_state_size > MAX_STATE_SIZE:
+            return f"its state size of {module.ssm_state_size} is over {MAX_STATE_SIZE}"
+        return "its convolution is offloaded" if has_foreign_forward(module.conv1d) else None
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        kwargs = by_name(module, args, kwargs) if len(args) > 1 else kwargs
+        hidden = args[0] if len(args) == 1 else kwargs.pop("hidden_states")
+        if has_cache(kwargs):
+            return stock(module)(hidden, **kwargs)
+        mask, documents = kwargs.get("attention_mask"), kwargs.get("documents")
+        seq_idx = kwargs.get("seq_idx") if documents is None else documents.seq_idx
+
+        if self.multipliers:
+            projected = project(_unpadded(hidden, mask) * module.ssm_in_multiplier, module.in_proj)
+            projected = projected * module.mup_vector.to(projected.dtype)
+        else:
+            projected = project(_unpadded(hidden, mask), module.in_proj)
+        return project(_mix(module, projected, mask, seq_idx).to(hidden.dtype), module.out_proj)
+
+
+def _mix(module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | None) -> Tensor:
+    width, shared = module.intermediate_size, module.n_groups * module.ssm_state_size
+    gate, xBC, dt = projected.split([width, width + 2 * shared, module.num_heads], -1)
+    xBC = causal_conv1d(xBC, module.conv1d.weight[:, 0], module.conv1d.bias, seq_idx=seq_idx)
+    x, B, C = _unpadded(xBC, mask).split([width, shared, shared], -1)
+    y = ssd(
+        x.unflatten(-1, (module.num_heads, -1)),
+        dt,
+        -module.A_log.float().exp(),
+        B.unflatten(-1, (module.n_groups, -1)),
+        C.unflatten(-1, (module.n_groups, -1)),
+        D=module.D,
+        dt_bias=module.dt_bias,
+        dt_softplus=True,
+        dt_limit=module.time_step_limit,
+        seq_idx=seq_idx,
+    )
+    return _gate_and_norm(module.norm, y.flatten(2), gate)
+
+
+def _gate_and_norm(norm: Any, y: Tensor, gate: Tensor) -> Tensor:
+    if norm is None or isinstance(norm, nn.Identity):
+        return gated_rms_norm(y, gate, None)
+    if not can_bypass(norm) or type(norm).__module__.startswith("peft."):
+        return norm(y, gate)
+    group_size = getattr(norm, "group_size", None) or y.shape[-1] // getattr(norm, "n_groups", 1)
+    before_gate = getattr(norm, "norm_before_gate", False)
+    return gated_rms_norm(
+        y, gate, norm.weight, norm.variance_epsilon, group_size=group_size, norm_before_gate=before_gate
+    )
+
+
+def _unpadded(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x * mask[..., None].to(x.dtype)
+
+
+def redraw_mixers(model: nn.Module) -> None:
+    """For a plugin's tiny model. Under fresh weights the scan moves the logits by 1e-5, and any fault in it hides."""
+    for module in model.modules():
+        if isinstance(getattr(module, "A_log", None), Tensor):
+            mixer: Any = module
+            with torch.no_grad():
+                mixer.in_proj.weight.normal_(std=0.15)
+                mixer.conv1d.weight.normal_(std=0.5)
+                mixer.D.normal_(std=0.3)
+                mixer.dt_bias.uniform_(-7, -1)
+                mixer.A_log.uniform_(-2, 1)
