@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+from areno import ops
+from areno.ops.logprobs import chunked
+from tests.ops.accuracy import DTYPES, assert_accurate, relative_error
+
+
+def formula(hidden, weight, targets, bias=None, scale=1.0, softcap=None):
+    logits = torch.nn.functional.linear(hidden, weight, bias)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) * scale
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    chosen = logits.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+    return (chosen - logits.logsumexp(-1)) * (targets != -100)
+
+
+def case(device, dtype, shape=(2, 7), vocabulary=301):
+    targets = torch.randint(vocabulary, shape, device=device)
+    targets[..., ::3] = -100
+    hidden = torch.randn(*shape, 32, device=device, dtype=dtype)
+    return hidden, torch.randn(vocabulary, 32, device=device, dtype=dtype) / 3, targets
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_frozen_head_matches_the_formula(dtype, backend, device):
+    hidden, weight, targets = case(device, dtype)
+    assert_accurate(
+        lambda h: ops.linear_logprobs(h, weight, targets), lambda h: formula(h, weight.to(h), targets), hidden
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_trained_head_with_bias_scale_and_cap_matches_the_formula(summed, dtype, backend, device):
+    hidden, weight, targets = case(device, dtype)
+
+    def expected(h, w, b):
+        logprobs = formula(h, w, targets, b, 0.7, 3.0)
+        return logprobs.sum() if summed else logprobs
+
+    assert_accurate(
+        lambda h, w, b: ops.linear_logprobs(h, w, targets, bias=b, scale=0.7, softcap=3.0, summed=summed),
+        expected,
+        hidden,
+        weight,
+        torch.randn(len(weight), device=device, dtype=dtype),
+    )
+
+
+@pytest.mark.parametrize(("rows", "vocabulary"), [(0, 9), (131, 9), (2, 70001)])
+def test_any_number_of_chunks_and_blocks(rows, vocabulary, backend, device, monkeypatch):
+    monkeypatch.setattr(chunked, "CPU_LOGITS", 100)
+    monkeypatch.setattr(chunked, "GPU_LOGITS", 100)
+    assert_accurate(ops.linear_logprobs, formula, *case(device, torch.float32, (rows,), vocabulary))
+
+
+def test_float16_keeps_the_gradient_of_improbable_tokens(backend, device):
+    hidden, weight, targets = case(device, torch.float16, (4,), 5000)
+    weight = weight.float().requires_grad_()
+    with torch.autocast(device.type, torch.float16):
+        total = ops.linear_logprobs(hidden * 2, weight, targets, summed=True)
+    (gradient,) = torch.autograd.grad(total, weight)
+    (truth,) = torch.autograd.grad(formula(hidden.double() * 2, weight.double(), targets).sum(), weight)
+    faint = (truth.norm(dim=1) < 1e-7) & (truth.norm(dim=1) > 1e-8)
+    assert faint.any()
+    assert relative_error(gradient[faint], truth[faint]) < 0.05
+
+
+def test_the_kernel_gives_nan_for_a_target_outside_the_vocabulary(monkeypatch, device):
+    monkeypatch.setenv("ARENO_BACKEND", "triton")
+    hidden, weight, _ = case(device, torch.float32, (3,))
+    logprobs = ops.linear_logprobs(hidden, weight, torch.tensor([301, 5, -1], device=device))
+    assert logprobs.isnan().tolist() == [True, False, True]
+
+
+def test_wrong_arguments_are_named():
+    hidden, weight, targets = case("cpu", torch.float32)
+    with pytest.raises(ValueError, match=r"weight: expected shape \[vocabulary, 32\], got \[32, 301\]"):
+        ops.linear_logprobs(hidden, weight.T, targets)
+    with pytest.raises(TypeError, match="targets: expected dtype"):
+        ops.linear_logprobs(hidden, weight, targets.float())

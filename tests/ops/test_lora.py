@@ -1,0 +1,86 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from areno.ops.activation import Gate
+from areno.ops.frozen.dense import Dense, lay_side_by_side, stacked
+from areno.ops.frozen.fp8 import Fp8, quantize_rows
+from areno.ops.lora import Adapter, Projection, lora_linear, lora_mlp
+from tests.ops.accuracy import DTYPES, assert_accurate, outputs_and_gradients, relative_error
+
+
+def matrices(width, heights, rank, device, dtype):
+    """Frozen weights, and the a and b of each in turn."""
+    shapes = [shape for height in heights for shape in ((height, width), (rank, width), (height, rank))]
+    drawn = [torch.randn(shape, device=device, dtype=dtype) / shape[1] ** 0.5 for shape in shapes]
+    return drawn[::3], [x for i, x in enumerate(drawn) if i % 3]
+
+
+def projection(weights, factors):
+    return Projection(
+        Dense(tuple(weights)), tuple(Adapter(*factors[2 * i : 2 * i + 2], 0.5 + i) for i in range(len(weights)))
+    )
+
+
+def formula(x, weights, factors):
+    return torch.cat(
+        [x @ w.to(x).T + (0.5 + i) * (x @ factors[2 * i].T) @ factors[2 * i + 1].T for i, w in enumerate(weights)], -1
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_siblings_match_their_separate_formulas(dtype, backend, device):
+    weights, factors = matrices(40, (300, 24, 24), 6, device, dtype)
+    x = torch.randn(2, 9, 40, device=device, dtype=dtype)
+    assert_accurate(
+        lambda x, *f: lora_linear(x, projection(weights, f)), lambda x, *f: formula(x, weights, f), x, *factors
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "heights", "rank"),
+    [
+        (75, (144, 144), 16),
+        (3, (80,), 5),
+        (0, (32, 32), 4),
+        pytest.param(3001, (2064, 2064), 32, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_gated_mlp_matches_its_formula(rows, heights, rank, dtype, backend, device):
+    (w1, f1), (w2, f2) = (
+        matrices(48, heights, rank, device, dtype),
+        matrices(sum(heights) // 2, (48,), rank, device, dtype),
+    )
+
+    def expected(x, *factors):
+        gate, up = formula(x, w1, factors).chunk(2, -1)
+        return formula(F.silu(gate) * up, w2, factors[-2:])
+
+    x = torch.randn(rows, 48, device=device, dtype=dtype)
+    assert_accurate(
+        lambda x, *f: lora_mlp(x, projection(w1, f), projection(w2, f[-2:]), Gate("silu")), expected, x, *f1, *f2
+    )
+
+
+def test_siblings_side_by_side_are_stacked_without_a_copy():
+    parts = [torch.randn(rows, 8) for rows in (4, 2, 2)]
+    expected = torch.cat(parts)
+    assert stacked(parts).data_ptr() != parts[0].data_ptr()
+    lay_side_by_side(parts)
+    assert stacked(parts).data_ptr() == parts[0].data_ptr()
+    assert torch.equal(stacked(parts), expected)
+    assert torch.equal(stacked([parts[0], parts[2]]), expected[[0, 1, 2, 3, 6, 7]])
+
+
+def test_fp8_products_are_as_close_as_three_bits_allow(device):
+    weight = torch.randn(9008, 64, device=device) * torch.rand(9008, 1, device=device)
+    x = (
+        torch.randn(33, 64, device=device, dtype=torch.bfloat16)
+        * torch.logspace(-6, 3, 33, device=device)[:, None].bfloat16()
+    )
+    values, scales = quantize_rows(weight)
+    actual = outputs_and_gradients(lambda x: lora_linear(x, Projection(Fp8((values,), (scales,)))), [x])
+    expected = outputs_and_gradients(lambda x: x @ weight.double().T, [x.double()])
+    for ours, truth in zip(actual, expected, strict=True):
+        assert max(map(relative_error, ours, truth)) < 0.06  # in every row, whatever its size
