@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from areno.engine.registry import plugin_for, unwrapped
-from areno.layers.head import Head
+from areno.layers.head import Head, weighted
 from areno.layers.role import role_of
 from areno.ops.backend import widen
 from areno.ops.logprobs.reference import IGNORED
@@ -43,13 +43,13 @@ def score(
         outputs, auxiliary_loss = head.run_backbone(root, inputs, trained)
         hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, rows)
         logprobs = head.logprobs(root, hidden, targets, summed, temperature)
-        return Scores(logprobs[None] if summed else logprobs, auxiliary_loss)
+        return Scores(logprobs[None] if summed else logprobs, weighted(root, auxiliary_loss))
 
     outputs = model(**inputs, use_cache=False)
     logits = widen(outputs.logits.flatten(0, 1).index_select(0, rows))
     logprobs = -F.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
     auxiliary_loss = find_auxiliary_loss(root, outputs, inputs, trained) if find_auxiliary_loss else None
-    return Scores(logprobs.sum()[None] if summed else logprobs, auxiliary_loss)
+    return Scores(logprobs.sum()[None] if summed else logprobs, weighted(root, auxiliary_loss))
 
 
 def _trained(input_ids: Tensor, rows: Tensor, targets: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class Head(Role):
     softcap: Callable[[Any], float | None] | None = None
     """Their soft cap, from the config."""
     auxiliary_loss: AuxiliaryLoss | None = None
-    """What the model adds to its loss, from the model, the backbone's outputs and arguments, and `score`'s tokens."""
+    """A router's loss before weighting, from the model, the backbone's outputs and arguments, and `score`'s tokens."""
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs = by_name(module, args, kwargs)
@@ -53,8 +53,10 @@ class Head(Role):
             hidden, targets = hidden[rows], targets[rows]
         total = self.logprobs(module, hidden, targets.to(hidden.device), summed=True)
         loss = -total / ((targets != IGNORED).sum() if count is None else count)
+        if auxiliary_loss is not None:
+            loss = loss + weighted(module, auxiliary_loss)
         extras = {name: outputs.get(name) for name in ("hidden_states", "attentions", "router_logits")}
-        return MoeCausalLMOutputWithPast(loss=loss if auxiliary_loss is None else loss + auxiliary_loss, **extras)
+        return MoeCausalLMOutputWithPast(loss=loss, aux_loss=auxiliary_loss, **extras)
 
     def run_backbone(
         self, module: Any, kwargs: dict[str, Any], trained: Tensor | None = None
@@ -79,6 +81,10 @@ class Head(Role):
         pieces = chunks(max(len(hidden), 1), 4 * config.vocab_size, hidden.is_cuda)
         logprobs = torch.cat([through_head(hidden[rows], targets[rows]) for rows in pieces])
         return logprobs.sum() if summed else logprobs
+
+
+def weighted(model: Any, auxiliary_loss: Tensor | None) -> Tensor | None:
+    return None if auxiliary_loss is None else model.config.get_text_config().router_aux_loss_coef * auxiliary_loss
 
 
 def _through_head(head: Any, scale: float, softcap: float | None, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 With f[e] how often the tokens choose expert e, and p[e] their mean probability of it, both over all layers:
 
-    loss = coefficient · experts · Σ f[e] p[e]
+    loss = experts · Σ f[e] p[e]
 """
 
 from typing import Any
@@ -41,8 +41,7 @@ def router_loss(model: Any, outputs: Any, inputs: dict[str, Any], trained: Tenso
     decisions = over_document(real).clamp(min=1) * len(router_logits)
     frequencies = over_document(choices * real) / decisions
     shares = over_document(weights) / weights.sum().clamp(min=1)
-    balance = (shares * frequencies * real / decisions * probabilities).sum()
-    return model.config.router_aux_loss_coef * choices.shape[1] * balance
+    return choices.shape[1] * (shares * frequencies * real / decisions * probabilities).sum()
 
 
 def _documents(input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
