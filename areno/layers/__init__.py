@@ -4,8 +4,23 @@ from areno.layers.attention import Attention, RotaryAttention
 from areno.layers.decoder import PreNormDecoder
 from areno.layers.experts import Experts
 from areno.layers.head import Head
+from areno.layers.hyper_connection import HyperConnection, HyperDecoder, HyperHead, MeanHead
 from areno.layers.mlp import MLP, GatedMLP
 from areno.layers.norm import RMSNorm
 from areno.layers.role import Role
 
-__all__ = ["MLP", "Attention", "Experts", "GatedMLP", "Head", "PreNormDecoder", "RMSNorm", "Role", "RotaryAttention"]
+__all__ = [
+    "MLP",
+    "Attention",
+    "Experts",
+    "GatedMLP",
+    "Head",
+    "HyperConnection",
+    "HyperDecoder",
+    "HyperHead",
+    "MeanHead",
+    "PreNormDecoder",
+    "RMSNorm",
+    "Role",
+    "RotaryAttention",
+]

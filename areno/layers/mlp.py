@@ -58,11 +58,12 @@ class MLP(Role):
             return stock(module)(hidden_states)
         up, down = [getattr(module, name) for name in self.up], getattr(module, self.down)
         if hidden_states.shape[:-1].numel() <= TILE_TOKENS:
-            return self._apply(hidden_states, up, down, kernel)
-        tiles = [self._apply(tile, up, down, kernel) for tile in hidden_states.flatten(0, -2).split(TILE_TOKENS)]
+            return self._apply(module, hidden_states, up, down, kernel)
+        rows = hidden_states.flatten(0, -2)
+        tiles = [self._apply(module, tile, up, down, kernel) for tile in rows.split(TILE_TOKENS)]
         return torch.cat(tiles).unflatten(0, hidden_states.shape[:-1])
 
-    def _apply(self, x: Tensor, up: list[nn.Module], down: nn.Module, activation: str) -> Tensor:
+    def _apply(self, module: Any, x: Tensor, up: list[nn.Module], down: nn.Module, activation: str) -> Tensor:
         return project(activate(project(x, *up), activation), down)
 
 
@@ -73,9 +74,12 @@ class GatedMLP(MLP):
     name = "gated MLP"
 
     up: tuple[str, ...] = ("gate_proj", "up_proj")
+    limit: str | None = None
+    """Where the module keeps the value at which gate and up are clamped."""
 
-    def _apply(self, x: Tensor, up: list[nn.Module], down: nn.Module, activation: str) -> Tensor:
+    def _apply(self, module: Any, x: Tensor, up: list[nn.Module], down: nn.Module, activation: str) -> Tensor:
+        gate = Gate(activation, getattr(module, self.limit) if self.limit else None)
         first, second = frozen_projection(*up), frozen_projection(down)
         if first is None or second is None:
-            return project(activate_and_mul(project(x, *up), Gate(activation)), down)
-        return lora_mlp(x.to(compute_dtype(x)), first, second, Gate(activation))
+            return project(activate_and_mul(project(x, *up), gate), down)
+        return lora_mlp(x.to(compute_dtype(x)), first, second, gate)

@@ -4,6 +4,7 @@ All are differentiable in every floating-point tensor, compute in float32 and ro
 and repeat bit for bit. `ARENO_BACKEND=auto|triton|torch` picks the path.
 """
 
+from areno.ops import mhc
 from areno.ops.activation import gelu, gelu_and_mul, gelu_tanh_and_mul, sigmoid, silu, silu_and_mul, softplus
 from areno.ops.convolution import causal_conv1d
 from areno.ops.gated_norm import gated_rms_norm
@@ -20,6 +21,7 @@ __all__ = [
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "linear_logprobs",
+    "mhc",
     "rms_norm",
     "rope",
     "sigmoid",

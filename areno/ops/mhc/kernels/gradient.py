@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow, store
-from areno.ops.mhc.kernels.tiles import Tiling, blocks, coefficient, load_streams, padded, token_numbers, weigh, zeros
+from areno.ops.mhc.kernels.tiles import Tiling, coefficient, load_streams, padded, token_numbers, weigh, zeros
 
 TILING = Tiling(tokens=32, columns=64, warps=4, stages=2)
 SMALL_TILING = Tiling(tokens=16, columns=16, warps=4)
@@ -96,8 +97,8 @@ def gradient(
     dX = next(x for x in (G, du, X) if x is not None).new_empty(shape, dtype=dtype)
     (n, width), rows = shape[-2:], 1 if fn is None else fn.shape[0]
     tiling = TILING if dtype == torch.bfloat16 and n <= 4 and rows <= 32 else SMALL_TILING
-    tokens, slabs = dX.numel() // (n * width), blocks(width, tiling.columns)
-    shares = max(1, min(PROGRAMS // slabs, blocks(tokens, 2 * tiling.tokens)))
+    tokens, slabs = dX.numel() // (n * width), ceil_div(width, tiling.columns)
+    shares = max(1, min(PROGRAMS // slabs, ceil_div(tokens, 2 * tiling.tokens)))
     dfn = dX.new_empty((shares, rows, n * width), dtype=torch.float32) if needs_dfn else None
     gradient_kernel[(slabs, shares)](
         G, comb, du, pre, X, fn, dp, shrink, dX, dfn, tokens, n, width, rows, padded(rows),

@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.backend import ceil_div
 from areno.ops.device import store
 from areno.ops.mhc.kernels.sinkhorn import balance, balance_backward, cells
-from areno.ops.mhc.kernels.tiles import blocks, padded, token_numbers
+from areno.ops.mhc.kernels.tiles import padded, token_numbers
 from areno.ops.mhc.reference import Mixing
 
 TOKENS, WARPS = 8, 1
@@ -175,7 +176,7 @@ def mixes(
     *lead, rows = m.shape
     sections, tokens = 0 if scale is None else scale.numel(), m.numel() // rows
     made = [m.new_empty((*lead, *shape)) if s < sections else None for s, shape in enumerate([(n,), (n,), (n, n)])]
-    mixes_kernel[(blocks(tokens, _tile(n)),)](
+    mixes_kernel[(ceil_div(tokens, _tile(n)),)](
         partials, m, rstd, scale, base, *made, tokens, parts, n, width, rows, padded(rows), _tile(n), *mixing,
         num_warps=WARPS,
     )  # fmt: skip
@@ -200,7 +201,7 @@ def mixes_backward(
     """
     *lead, rows = m.shape
     tokens = m.numel() // rows
-    programs = blocks(tokens, _tile(n))
+    programs = ceil_div(tokens, _tile(n))
     # The products with dp take bfloat16 beside bfloat16 streams, like any linear layer's. float16 lacks the range.
     dtype = torch.bfloat16 if X is not None and X.dtype == torch.bfloat16 else torch.float32
     width = 0 if X is None else X.shape[-2] * X.shape[-1]

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.backend import ceil_div
 from areno.ops.device import store
-from areno.ops.mhc.kernels.tiles import blocks, padded
+from areno.ops.mhc.kernels.tiles import padded
 
 COLUMNS = 64
 
@@ -36,5 +37,5 @@ def norm_weight_kernel(
 def norm_weight(fn: Tensor, w: Tensor, grad: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """(fn · w, None), or given its gradient `grad`, the gradients of fn and w."""
     (rows, width), out, dw = fn.shape, torch.empty_like(fn), None if grad is None else torch.empty_like(w)
-    norm_weight_kernel[(blocks(width, COLUMNS),)](fn, w, grad, out, dw, rows, width, padded(rows), COLUMNS)
+    norm_weight_kernel[(ceil_div(width, COLUMNS),)](fn, w, grad, out, dw, rows, width, padded(rows), COLUMNS)
     return out, dw

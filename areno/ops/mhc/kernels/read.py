@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.ops.mhc.kernels.tiles import Tiling, blocks, fold, load_streams, store_streams, token_numbers, weigh, zeros
+from areno.ops.backend import ceil_div
+from areno.ops.mhc.kernels.tiles import Tiling, fold, load_streams, store_streams, token_numbers, weigh, zeros
 
 TILING = Tiling(tokens=1, columns=1024, warps=4)
 
@@ -77,7 +78,7 @@ def read(
     collapsed = None if weights is None else (X if v is None else v).new_empty((*lead, width))
     dots = None if v is None else X.new_empty((*lead, n), dtype=torch.float32)
     gram = None if G is None else X.new_empty((*lead, n, n), dtype=torch.float32)
-    read_kernel[(blocks(tokens, tiling.tokens),)](
+    read_kernel[(ceil_div(tokens, tiling.tokens),)](
         X, weights, v, G, collapsed, dots, gram, tokens, n, width,
         tiling.tokens, tiling.columns, tiling.stages, num_warps=tiling.warps,
     )  # fmt: skip

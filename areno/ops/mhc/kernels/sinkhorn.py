@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.backend import ceil_div
 from areno.ops.device import store
-from areno.ops.mhc.kernels.tiles import blocks, token_numbers
+from areno.ops.mhc.kernels.tiles import token_numbers
 
 
 @triton.jit
@@ -73,5 +74,5 @@ def sinkhorn(logits: Tensor, iters: int, eps: float, grad: Tensor | None = None)
     """comb, or given its gradient `grad`, the gradient of the logits."""
     n, out = logits.shape[-1], torch.empty_like(logits, dtype=torch.float32)
     tokens, tile = logits.numel() // n**2, 128 // n**2
-    sinkhorn_kernel[(blocks(tokens, tile),)](logits, grad, out, tokens, n, iters, eps, tile, num_warps=1)
+    sinkhorn_kernel[(ceil_div(tokens, tile),)](logits, grad, out, tokens, n, iters, eps, tile, num_warps=1)
     return out

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from areno.ops.backend import power_of_two
 from areno.ops.device import store
 
 
@@ -23,18 +24,13 @@ class Tiling(NamedTuple):
 
     def fitted(self, width: int) -> "Tiling":
         """For rows of `width`: where those are narrow, a tile of the same size with more tokens."""
-        columns = min(self.columns, max(16, 1 << (width - 1).bit_length()))
+        columns = min(self.columns, max(16, power_of_two(width)))
         return Tiling(self.tokens * self.columns // columns, columns, self.warps, self.stages)
-
-
-def blocks(size: int, block: int) -> int:
-    """How many blocks cover `size`. `triton.cdiv` does the same at many times the cost on the host."""
-    return -(-size // block)
 
 
 def padded(rows: int) -> int:
     """The width of a tile that holds `rows` mixes and can be an operand of a product."""
-    return max(16, 1 << (rows - 1).bit_length())
+    return max(16, power_of_two(rows))
 
 
 @triton.jit

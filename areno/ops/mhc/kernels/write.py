@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.backend import ceil_div
 from areno.ops.device import narrow
-from areno.ops.mhc.kernels.tiles import Tiling, blocks, coefficient, load_streams, store_streams, token_numbers, weigh
+from areno.ops.mhc.kernels.tiles import Tiling, coefficient, load_streams, store_streams, token_numbers, weigh
 
 TILING = Tiling(tokens=1, columns=1024, warps=4)
 
@@ -74,7 +75,7 @@ def write(
     *lead, n, width = X.shape
     tokens, tiling = X.numel() // (n * width), TILING.fitted(width)
     inputs, streams = [X.new_empty((*lead, width)) for _ in pres], [X.new_empty(X.shape) for _ in ys]
-    write_kernel[(blocks(tokens, tiling.tokens) * blocks(width, tiling.columns),)](
+    write_kernel[(ceil_div(tokens, tiling.tokens) * ceil_div(width, tiling.columns),)](
         X, tuple(pres), tuple(ys), tuple(posts), tuple(combs), tuple(inputs), tuple(streams), tokens, n, width,
         tiling.tokens, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
