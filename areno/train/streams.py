@@ -48,7 +48,7 @@ def add_streams(model: Any, streams: int) -> None:
     layers = _layers(root)
     if streams not in STREAM_COUNTS:
         raise InputError(f"model.hyper_connections.streams: expected 2, 4 or 8, got {streams}")
-    if any(isinstance(layer, StreamedLayer) or hasattr(layer, "attn_hc") for layer in layers):
+    if has_streams(model) or hasattr(layers[0], "attn_hc"):
         raise InputError(
             f"model.hyper_connections: this {root.config.model_type} model has them already; remove the key"
         )
@@ -70,6 +70,11 @@ def add_streams(model: Any, streams: int) -> None:
     log.info("the residual has %d streams, mixed at %d sites in %d layers", streams, sites, len(layers))
 
 
+def has_streams(model: nn.Module) -> bool:
+    """Whether streams were added to the model. Those that a model was built with are part of its own weights."""
+    return any(isinstance(module, StreamedLayer) for module in model.modules())
+
+
 def save_streams(state: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
     """Writes the mixing parameters of a state dict to the folder, and gives the rest of it."""
     mixing = {found[0]: x.detach().contiguous() for name, x in state.items() if (found := _PARAMETER.search(name))}
@@ -85,7 +90,7 @@ def load_streams(model: Any, folder: str | Path) -> None:
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path}: cannot read the streams' mixing parameters: {error}") from error
     layers = _layers(unwrapped(model))
-    if not isinstance(layers[0], StreamedLayer):
+    if not has_streams(model):
         rows = {len(x) for name, x in saved.items() if name.endswith("base")}
         add_streams(model, next((n for n in STREAM_COUNTS if n * (n + 2) in rows), STREAM_COUNTS[0]))
     mixing = {name: x for name, x in layers.named_parameters() if _PARAMETER.fullmatch(name)}
