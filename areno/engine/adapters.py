@@ -1,5 +1,6 @@
 """LoRA through PEFT, on the layers that the plugin names."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -14,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from areno.engine.registry import plugin_for, unwrapped
 from areno.errors import InputError
 from areno.layers.role import role_of
+
+log = logging.getLogger(__name__)
 
 
 def add_lora(
@@ -40,6 +43,8 @@ def add_lora(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=names,
         use_dora=dora, use_rslora=rslora, fan_in_fan_out=transposed, **peft_options,
     )  # fmt: skip
+    if refusal := why_peft_refuses(model.config.model_type, names):
+        log.info("%s", refusal)
     with _mixers_allowed(model, names):
         return get_peft_model(model, config)
 
@@ -50,15 +55,28 @@ def load_adapter(model: Any, path: str | Path, trainable: bool = False) -> PeftM
         return PeftModel.from_pretrained(model, str(path), is_trainable=trainable)
 
 
+def why_peft_refuses(model_type: str, targets: Sequence[str]) -> str | None:
+    """What to tell the user of an adapter that plain PEFT will not load, or None."""
+    if model_type in ("mamba2", "falcon_h1", "nemotron_h") and any(_ends_in(name, "out_proj") for name in targets):
+        return f"PEFT refuses an adapter on out_proj in {model_type}: load it with areno.load, or export it merged"
+    return None
+
+
 def check_adapters(model: nn.Module) -> None:
-    """After the first backward pass: raises if an adapter that a fused layer must have applied has no gradient."""
+    """After the first backward pass: raises if an adapter that a fused layer or a mixer must apply has no gradient."""
     for path, module in model.named_modules():
         role = role_of(module)
-        if role is None or role.may_idle:
+        is_mixer = isinstance(getattr(module, "conv1d", None), nn.Module)
+        if role.may_idle if role else not is_mixer:
             continue
         for name, child in module.named_children():
             matrices = child.lora_B.parameters() if isinstance(child, LoraLayer) else ()
             if any(matrix.requires_grad and matrix.grad is None for matrix in matrices):
+                if role is None:
+                    raise InputError(
+                        f"the adapter on {path}.{name} would never train, as mamba_ssm's fused path skips it. "
+                        f"Leave {name} out of lora.targets, or fuse the mixer with engine.patch=true"
+                    )
                 raise RuntimeError(
                     f"the adapter on {path}.{name} got no gradient from the fused {role.name}. "
                     "This is a fault in areno; engine.patch=false avoids it"
