@@ -21,7 +21,7 @@ def set_checkpointing(model: Any, mode: bool | Literal["offload"]) -> None:
 
 
 def quantize_fp8(model: Any) -> None:
-    """Turns the frozen linear layers, but for the head and routers, to FP8. Call it after LoRA is added, before `patch`."""
+    """Turns frozen linear layers to FP8, but not the head or routers. Comes after `add_lora` and before `patch`."""
     root = unwrapped(model)
     head, device = root.get_output_embeddings(), root.get_input_embeddings().weight.device
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):

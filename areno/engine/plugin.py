@@ -39,7 +39,7 @@ class Plugin:
     needs_masks: bool = False
     """Whether it has attention layers that no role stands in for."""
     capturable: bool = True
-    """Whether a step can be captured in a CUDA graph: no layer waits for the host or has shapes that vary with the data."""
+    """Whether a step fits in a CUDA graph: no layer waits for the host or has shapes that vary with the data."""
     tiny: Mapping[str, Any]
     """The config of a model that is small, yet has every feature that the roles must honour."""
     redraw: Callable[[Any], None] | None = None

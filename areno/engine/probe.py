@@ -20,7 +20,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 @contextmanager
 def quietly(model: Any) -> Iterator[None]:
-    """No dropout, no checkpointing and no trace in the random state, with gradients on and the weights' own precision."""
+    """No dropout, no checkpointing and no trace in the random state, with gradients on, in the weights' precision."""
     modes = {module: module.training for module in model.modules()}
     device, dtype = model.get_input_embeddings().weight.device, precision(model)
     model.eval()

@@ -26,7 +26,7 @@ def project(x: Tensor, *siblings: nn.Module) -> Tensor:
     if len(siblings) == 1:
         return siblings[0](x)
     linears: Sequence[Any] = siblings
-    if all([is_plain_linear(linear) for linear in linears]) and _alike([linear.bias is None for linear in linears]):
+    if all(map(is_plain_linear, linears)) and _alike([linear.bias is None for linear in linears]):
         weight = torch.cat([linear.weight.to(compute_dtype(x)) for linear in linears])
         return F.linear(x, weight, _bias(linears))
     return torch.cat([project(x, sibling) for sibling in siblings], -1)
@@ -84,7 +84,7 @@ def _active_adapters(layer: Any) -> list[Adapter] | None:
 
 def _frozen_weight(bases: Sequence[Any]) -> FrozenWeight | None:
     kind = type(bases[0])
-    if not all([type(base) is kind and can_bypass(base) for base in bases]):
+    if not all(type(base) is kind and can_bypass(base) for base in bases):
         return None
     if kind is not nn.Linear and kind is not Fp8Linear and kind.__name__ != "Linear4bit":
         return None
@@ -92,10 +92,10 @@ def _frozen_weight(bases: Sequence[Any]) -> FrozenWeight | None:
     if kind is Fp8Linear:
         return Fp8(parts, tuple([base.scales for base in bases]))
     if kind is nn.Linear:
-        frozen = all([type(part) is nn.Parameter and not part.requires_grad for part in parts])
+        frozen = all(type(part) is nn.Parameter and not part.requires_grad for part in parts)
         return Dense(parts) if frozen else None
     states = tuple([getattr(part, "quant_state", None) for part in parts])
-    standard = all([state is not None and not getattr(state, "packing_format_for_cpu", False) for state in states])
+    standard = all(state is not None and not getattr(state, "packing_format_for_cpu", False) for state in states)
     return FourBit(parts, states) if standard else None
 
 
@@ -104,4 +104,4 @@ def _bias(linears: Sequence[Any]) -> Tensor | None:
 
 
 def _alike(values: Sequence[Any]) -> bool:
-    return all([value == values[0] for value in values])
+    return all(value == values[0] for value in values)

@@ -47,7 +47,7 @@ def role_of(module: nn.Module) -> Role | None:
 
 
 def can_bypass(module: nn.Module) -> bool:
-    """Whether a parent may read this module's weights instead of calling it: no hook or foreign forward would miss it."""
+    """Whether a parent may read this module's weights instead of calling it: it has no hook and no foreign forward."""
     if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return False
     return not has_foreign_forward(module)

@@ -50,7 +50,7 @@ def _transposed(weight: Tensor) -> Tensor:
 
 
 def _product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """a bᵀ. Off the GPU the same rounded operands are multiplied in float32, which shows the effect without the speed."""
+    """a bᵀ. Off the GPU the same rounded operands are multiplied in float32, for the effect without the speed."""
     if a.is_cuda:
         return torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16, use_fast_accum=True).to(dtype)
     return ((a.float() * a_scales) @ (b.float() * b_scales).T).to(dtype)

@@ -14,7 +14,7 @@ from areno.ops.backend import ceil_div, has_large_shared_memory
 from areno.ops.device import dot, narrow, store
 
 # (rows, columns, warps, stages, programs to aim for)
-LARGE_TILES = {"forward": (64, 64, 4, 3, 1056), "backward": (64, 128, 8, 2, 264)}
+LARGE_TILES = {"forward": (64, 64, 4, 3, 1056), "backward": (128, 64, 8, 3, 132)}
 SMALL_TILES = {"forward": (32, 64, 4, 2, 1056), "backward": (32, 64, 4, 2, 528)}
 
 

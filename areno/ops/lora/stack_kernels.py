@@ -26,7 +26,8 @@ def _move(part: tl.tensor, whole: tl.tensor, inside: tl.tensor, scale: float, BA
 
 @triton.jit
 def _stack(
-    A_PARTS: tuple, B_PARTS: tuple, A: tl.tensor, B: tl.tensor, heights: tuple, scales: tuple, width: int,
+    A_PARTS: tl.tuple, B_PARTS: tl.tuple, A: tl.tensor, B: tl.tensor, heights: tl.tuple, scales: tl.tuple,
+    width: int,
     RANK: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     COUNT: tl.constexpr = len(A_PARTS)

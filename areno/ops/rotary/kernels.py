@@ -3,7 +3,7 @@
     [low, high, rest] -> [low cos - high sin, high cos + low sin, rest]
 
 qkv is [tokens, heads + 2 kv_heads, dim]; cos and sin are [tokens, 2 HALF]. A program takes one head of a few tokens.
-v is copied, so that attention does not keep the whole projection alive. Heads are normalised only where `rest` is empty.
+v is copied, so that attention does not keep the whole projection alive. The norm needs `rest` to be empty.
 """
 
 from typing import Any
