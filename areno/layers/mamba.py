@@ -10,10 +10,11 @@ from areno.layers.backbone import by_name
 from areno.layers.linear import project
 from areno.layers.mlp import activation_name
 from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock
+from areno.ops.backend import use_triton
 from areno.ops.convolution import causal_conv1d
-from areno.ops.gated_norm import gated_rms_norm
+from areno.ops.gated_norm import Norm, gated_rms_norm
 from areno.ops.state_space import ssd
-from areno.ops.state_space.arguments import MAX_STATE_SIZE
+from areno.ops.state_space.arguments import MAX_STATE_SIZE, Steps
 
 MIXER_TARGETS = ("in_proj", "out_proj")
 
@@ -46,19 +47,36 @@ class Mamba2Mixer(Role):
         mask, documents = kwargs.get("attention_mask"), kwargs.get("documents")
         seq_idx = kwargs.get("seq_idx") if documents is None else documents.seq_idx
 
+        if mask is not None:
+            mask = mask[..., None].bool()
+            hidden = hidden * mask
+        projected = project(hidden * module.ssm_in_multiplier if self.multipliers else hidden, module.in_proj)
         if self.multipliers:
-            projected = project(_unpadded(hidden, mask) * module.ssm_in_multiplier, module.in_proj)
             projected = projected * module.mup_vector.to(projected.dtype)
-        else:
-            projected = project(_unpadded(hidden, mask), module.in_proj)
         return project(_mix(module, projected, mask, seq_idx).to(hidden.dtype), module.out_proj)
 
 
 def _mix(module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | None) -> Tensor:
+    """What lies between the projections."""
+    norm = _norm_options(module)
+    if norm is None or not use_triton(projected) or projected.numel() == 0:
+        return _mix_op_by_op(module, projected, mask, seq_idx, norm)
+    from areno.ops.state_space.mixer import FusedMixer, Layout
+
+    layout = Layout(module.num_heads, module.head_dim, module.n_groups, module.ssm_state_size)
+    return FusedMixer.apply(
+        projected, module.conv1d.weight, module.conv1d.bias, module.A_log, module.D, module.dt_bias,
+        getattr(module.norm, "weight", None), mask, seq_idx, layout, Steps(True, *module.time_step_limit), norm,
+    )  # fmt: skip
+
+
+def _mix_op_by_op(
+    module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | None, norm: Norm | None
+) -> Tensor:
     width, shared = module.intermediate_size, module.n_groups * module.ssm_state_size
     gate, xBC, dt = projected.split([width, width + 2 * shared, module.num_heads], -1)
     xBC = causal_conv1d(xBC, module.conv1d.weight[:, 0], module.conv1d.bias, seq_idx=seq_idx)
-    x, B, C = _unpadded(xBC, mask).split([width, shared, shared], -1)
+    x, B, C = (xBC if mask is None else xBC * mask).split([width, shared, shared], -1)
     y = ssd(
         x.unflatten(-1, (module.num_heads, -1)),
         dt,
@@ -70,24 +88,22 @@ def _mix(module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | 
         dt_softplus=True,
         dt_limit=module.time_step_limit,
         seq_idx=seq_idx,
-    )
-    return _gate_and_norm(module.norm, y.flatten(2), gate)
+    ).flatten(2)
+    if norm is None:
+        return module.norm(y, gate)
+    weight = getattr(module.norm, "weight", None)
+    return gated_rms_norm(y, gate, weight, norm.eps, group_size=norm.group_size, norm_before_gate=norm.before_gate)
 
 
-def _gate_and_norm(norm: Any, y: Tensor, gate: Tensor) -> Tensor:
-    if norm is None or isinstance(norm, nn.Identity):
-        return gated_rms_norm(y, gate, None)
-    if not can_bypass(norm) or type(norm).__module__.startswith("peft."):
-        return norm(y, gate)
-    group_size = getattr(norm, "group_size", None) or y.shape[-1] // getattr(norm, "n_groups", 1)
-    before_gate = getattr(norm, "norm_before_gate", False)
-    return gated_rms_norm(
-        y, gate, norm.weight, norm.variance_epsilon, group_size=group_size, norm_before_gate=before_gate
-    )
-
-
-def _unpadded(x: Tensor, mask: Tensor | None) -> Tensor:
-    return x if mask is None else x * mask[..., None].to(x.dtype)
+def _norm_options(mixer: Any) -> Norm | None:
+    """None if the norm has a hook or a wrapper, and so must be called."""
+    norm, width = mixer.norm, mixer.intermediate_size
+    if isinstance(norm, nn.Identity):  # Falcon-H1 may have the gate alone
+        return Norm(0.0, width, before_gate=False)
+    if not can_bypass(norm) or next(norm.children(), None) is not None:
+        return None
+    group_size = getattr(norm, "group_size", None) or width // getattr(norm, "n_groups", 1)
+    return Norm(norm.variance_epsilon, group_size, getattr(norm, "norm_before_gate", False))
 
 
 def redraw_mixers(model: nn.Module) -> None:

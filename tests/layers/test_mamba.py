@@ -29,7 +29,9 @@ def mixers(model):
 
 
 def fused(model):
-    assert not areno.patch(model).skipped
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("ARENO_BACKEND", "auto")  # the interpreter would spend seconds on the probes
+        assert not areno.patch(model).skipped
     return model
 
 

@@ -53,11 +53,11 @@ def ssd(
     if not low <= high:
         raise ValueError(f"dt_limit: expected (low, high) with low <= high, got {dt_limit}")
 
-    arguments = (x, dt, A, B, C, D, dt_bias, initial_state, seq_idx, Steps(dt_softplus, float(low), float(high)))
+    steps = Steps(dt_softplus, float(low), float(high))
     if use_triton(x) and x.numel() and n:
         from areno.ops.state_space.fused import FusedSSD
 
-        y, final = FusedSSD.apply(*arguments, return_final_state)
+        y, final = FusedSSD.apply(seq_idx, steps, return_final_state, x, dt, B, C, A, D, dt_bias, initial_state)
     else:
-        y, final = reference.ssd(*arguments)
+        y, final = reference.ssd(x, dt, A, B, C, D, dt_bias, initial_state, seq_idx, steps)
     return (y, final) if return_final_state else y

@@ -101,7 +101,7 @@ def _decay_backward_kernel(
     pair_sums: tl.tensor, incoming: tl.tensor, outgoing: tl.tensor, crossing: tl.tensor,
     ddt: tl.tensor, head_sums: tl.tensor,
     length: int, low: float, high: float,
-    H: tl.constexpr, DT_STRIDE: tl.constexpr, SOFTPLUS: tl.constexpr,
+    H: tl.constexpr, DT_STRIDE: tl.constexpr, DDT_STRIDE: tl.constexpr, SOFTPLUS: tl.constexpr,
     PIECES: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES: tl.constexpr = CHUNK // TILE
@@ -136,7 +136,7 @@ def _decay_backward_kernel(
 
     rate = tl.load(A + heads, mask=heads < H, other=0.0).to(tl.float32)
     d_raw = (own + writes + after + rate[:, None] * d_level) * slope
-    store(ddt + rows * H + heads[:, None], d_raw, inside)
+    store(ddt + rows * DDT_STRIDE + heads[:, None], d_raw, inside)
     head_sums += tl.program_id(0).to(tl.int64) * 3 * H + heads
     tl.store(head_sums, tl.sum(delta * d_level, 1), mask=heads < H)
     tl.store(head_sums + H, tl.sum(d_raw, 1), mask=heads < H)
@@ -152,18 +152,19 @@ def decay_backward(
     incoming: Tensor,
     outgoing: Tensor,
     crossing: Tensor,
+    out: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of dt, and those of A, dt_bias and D as the rows of one float32 [3, h].
+    """The gradient of dt, and each chunk's part of those of A, dt_bias and D: [b · chunks, 3, h].
 
-    The last four arguments hold the loss's share of the pairs of tokens that have, in a given chunk: both ends, the
+    The four sums hold the loss's share of the pairs of tokens that have, in a given chunk: both ends, the
     later end alone, the earlier end alone, and neither end though they span it.
     """
     b, length, h = dt.shape
     _, _, chunks, slots, chunk = pair_sums.shape
-    ddt = dt.new_empty(b, length, h)
+    ddt = dt.new_empty(b, length, h) if out is None else out
     head_sums = pair_sums.new_empty(b * chunks, 3, h)
     _decay_backward_kernel[b * chunks, ceil_div(h, 4)](
         dt, A, bias, pair_sums, incoming, outgoing, crossing, ddt, head_sums, length, steps.low, steps.high,
-        h, dt.stride(1), steps.softplus, crossing.shape[-1], chunk, chunk // (slots - 3), 4,
+        h, dt.stride(1), ddt.stride(1), steps.softplus, crossing.shape[-1], chunk, chunk // (slots - 3), 4,
     )  # fmt: skip
-    return ddt, head_sums.sum(0)
+    return ddt, head_sums

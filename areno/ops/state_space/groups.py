@@ -23,7 +23,8 @@ def _group_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, deltas: tl.tensor, levels: tl.tensor, documents: tl.tensor,
     states: tl.tensor, d_scores: tl.tensor, dq: tl.tensor, shares: tl.tensor, length: int, share: int,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, REVERSE: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, DQ_STRIDE: tl.constexpr,
+    REVERSE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles, chunks = tl.cdiv(length, TILE), tl.cdiv(length, CHUNK)
@@ -62,7 +63,7 @@ def _group_kernel(
         total += product * weight[:, None]
 
     rows = tl.num_programs(0) // tiles * length.to(tl.int64)
-    store_tile(dq + ((split * rows + row) * G + group) * N, t, left, G * N, n, N, total)
+    store_tile(dq + (split * rows + row) * DQ_STRIDE + group * N, t, left, DQ_STRIDE, n, N, total)
 
 
 def group_gradient(
@@ -76,15 +77,17 @@ def group_gradient(
     sizes: Tiling,
     *,
     reverse: bool,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """q's gradient [b, l, g, n] and the shares [b, h, padded length]: for (C, B, dy), or in reverse for (B, C, x)."""
     b, length, h, p = v.shape
     g, n = q.shape[2:]
     splits = d_scores.shape[3]
-    dq = q.new_empty(splits, b, length, g, n)
+    out = q.new_empty(b, length, g, n) if out is None else out
+    dq = out if splits == 1 else q.new_empty(splits, b, length, g, n)
     shares = torch.empty_like(decay.levels)
     _group_kernel[b * -(-length // sizes.tile), g, splits](
         q, k, v, *decay, states, d_scores, dq, shares, length, share,
-        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), reverse, *sizes,
+        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), dq.stride(-3), reverse, *sizes,
     )  # fmt: skip
-    return dq.sum(0) if splits > 1 else dq[0], shares
+    return out if splits == 1 else torch.sum(dq, 0, out=out), shares

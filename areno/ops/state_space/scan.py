@@ -21,7 +21,8 @@ def _scan_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, deltas: tl.tensor, levels: tl.tensor, documents: tl.tensor,
     D: tl.tensor, initial: tl.tensor, out: tl.tensor, final: tl.tensor, length: int,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, REVERSE: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    REVERSE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence = tl.program_id(0).to(tl.int64)
@@ -71,7 +72,7 @@ def _scan_kernel(
         result = dot(narrow(weights, dtype), values, result)
         if REVERSE:
             result *= delta[:, None]
-        store_tile(out + row * (H * P), t, left, H * P, p, P, result + skip * values.to(tl.float32))
+        store_tile(out + row * OUT_STRIDE, t, left, OUT_STRIDE, p, P, result + skip * values.to(tl.float32))
         state = dot(tl.trans(narrow(values.to(tl.float32) * write[:, None], dtype)), keys, state * through)
 
     if final is not None:
@@ -89,13 +90,14 @@ def scan(
     sizes: Tiling,
     *,
     reverse: bool,
+    out: Tensor | None = None,
 ) -> Tensor:
     """q, k [b, l, g, n] and v [b, l, h, p] give [b, l, h, p]. The last state is written to `final` [b, h, p, n]."""
     b, length, h, p = v.shape
     g, n = k.shape[2:]
-    out = v.new_empty(b, length, h, p)
+    out = v.new_empty(b, length, h, p) if out is None else out
     _scan_kernel[b * h, -(-p // sizes.block_p)](
         q, k, v, *decay, D, initial, out, final, length,
-        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), reverse, *sizes,
+        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), out.stride(1), reverse, *sizes,
     )  # fmt: skip
     return out
