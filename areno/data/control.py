@@ -13,6 +13,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from areno.errors import InputError
+
 _RARE_IDEOGRAPHS = 0x20000  # printable, so that neither JSON nor `repr` in a template rewrites them
 
 Encoded = tuple[list[int], Any]
@@ -61,12 +63,17 @@ class ControlTokens:
 
     def _tokenize_hidden(self, text: str) -> Encoded:
         tokenizer, true_ids = self._aliased
-        encoding = tokenizer.encode(self._either.sub(lambda match: self._swaps[match[0]], text), None, False, False)
+        swapped = self._either.sub(lambda match: self._swaps[match[0]], text)
+        encoding = tokenizer.encode(swapped, add_special_tokens=False)
+        # A unigram model has its special tokens among its ordinary pieces too, and may pick one.
+        for token in self._tokens.keys() & set(encoding.ids):
+            if (spelling := self._tokens[token].content) in self.pattern.findall(swapped):
+                raise InputError(f"a message spells {spelling}, which this tokenizer cannot write as text. Remove it.")
         return [true_ids.get(token, token) for token in encoding.ids], encoding
 
     @cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
-        tokenizer, true_ids = Tokenizer.from_str(self._backend.to_str()), {}
+        tokenizer = Tokenizer.from_str(self._backend.to_str())
 
         def respelt(token: AddedToken, content: str, special: bool) -> AddedToken:
             flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
@@ -76,6 +83,5 @@ class ControlTokens:
         tokenizer.add_special_tokens([respelt(token, token.content, True) for token in tokens if not token.special])
         tokenizer.add_tokens([respelt(token, self._aliases[token.content], False) for token in tokens])
         tokenizer.encode_special_tokens = True  # which means: as text
-        for token_id, token in self._tokens.items():
-            true_ids[tokenizer.token_to_id(self._aliases[token.content])] = token_id
-        return tokenizer, true_ids
+        ids = {token.content: alias_id for alias_id, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {ids[self._aliases[token.content]]: true_id for true_id, token in self._tokens.items()}

@@ -33,20 +33,29 @@ def highlighted(sequence: TokenSequence, tokenizer: Any) -> Text:
     return shown
 
 
-def describe(part: dict[str, Any]) -> Iterator[str]:
-    """The lines that tell of the `train` or `eval` part of a summary."""
-    for source in part["sources"]:
-        first, *others = source["files"]
-        name = nearby(first) + (f" and {len(others):,} more" if others else "")
-        yield f"{name}: {source['read']:,} rows read, {source['kept']:,} kept"
-        for layout in source["layouts"]:
-            yield "  columns: " + ", ".join(p if p == column else f"{column} as {p}" for p, column in layout.items())
-        if source["unused"]:
-            yield "  other columns: " + ", ".join(source["unused"][:20])
+def describe_source(source: dict[str, Any]) -> str:
+    first, *others = source["files"]
+    name = nearby(first) + (f" and {len(others):,} more" if others else "")
+    layouts = " or ".join(
+        ", ".join(part if part == column else f"{column} as {part}" for part, column in layout.items())
+        for layout in source["layouts"]
+    )
+    unused = f"; other columns: {', '.join(source['unused'][:20])}" if source["unused"] else ""
+    return printable(f"{name}: {source['read']:,} rows read, {source['kept']:,} kept ({layouts}{unused})")
+
+
+def describe_changes(part: dict[str, Any]) -> Iterator[str]:
     for kind, verb in (("dropped", " dropped"), ("notes", "")):
         for reason, tally in part[kind].items():
+            rows = f"{tally['count']:,} row{'s' * (tally['count'] > 1)}"
             more = ", ..." if tally["count"] > len(tally["first"]) else ""
-            yield f"{tally['count']:,}{verb}: {reason} ({', '.join(map(nearby, tally['first']))}{more})"
+            yield f"{rows}{verb}: {reason} ({', '.join(map(nearby, tally['first']))}{more})"
+
+
+def describe(part: dict[str, Any]) -> Iterator[str]:
+    """The lines that tell of the `train` or `eval` part of a summary."""
+    yield from map(describe_source, part["sources"])
+    yield from describe_changes(part)
     trained = f", {part['trained_tokens']:,} trained ({part['trained_tokens'] / part['tokens']:.0%})"
     yield f"{part['tokens']:,} tokens{trained if part['trained_tokens'] else ''}; {part['duplicates']:,} duplicate rows"
     yield f"lengths, up to {part['longest']:,} tokens:"

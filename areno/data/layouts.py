@@ -74,6 +74,8 @@ def find_layout(columns: tuple[str, ...], chosen: Choices, method: str) -> dict[
             continue
         if needed == ("text",) and "text" not in named and {"prompt", "response"} & set(candidates):
             break  # more likely half of a pair than a document
+        if needed == ("text",) and "text" not in named and "role" in map(plain_name, columns):
+            raise InputError('this row is a single message. A row holds a whole conversation: {"messages": [...]}')
         parts = [part for part in (*needed, *optional) if part in candidates]
         if unclear := next((part for part in parts if len(candidates[part]) > 1), None):
             raise LayoutError(

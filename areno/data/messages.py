@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import warnings
 from functools import lru_cache
 from typing import Any
 
@@ -27,6 +28,7 @@ _KEYS = {
     "reasoning": "reasoning_content",
     "thinking": "reasoning_content",
     "function_call": "tool_calls",
+    **dict.fromkeys(["train", "training", "loss"], "weight"),
 }
 _plain = lru_cache(maxsize=1024)(plain_name)
 
@@ -56,7 +58,9 @@ def unpack(value: Any) -> Any:
         return parsed if end == len(text) else value
     except json.JSONDecodeError:
         try:
-            return ast.literal_eval(text)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of backslashes that Python would not write
+                return ast.literal_eval(text)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return value
 

@@ -41,13 +41,23 @@ class Outcome:
 
 def encode_samples(samples: Iterable[Sample], encoder: Encoder, policy: Policy) -> Iterator[Outcome]:
     for batch in _rendered_batches(samples, encoder, policy):
-        sequences = iter(encoder.encode([text for _, texts in batch for text in texts]))
+        sequences = iter(_encode(batch, encoder))
         for outcome, texts in batch:
             if not outcome.dropped:
                 with located(outcome.sample.where):
                     own = tuple(next(sequences) for _ in texts) or (_ready(outcome.sample, encoder),)
                     _make_rows(outcome, own, policy)
             yield outcome
+
+
+def _encode(batch: list[tuple[Outcome, list[Text]]], encoder: Encoder) -> list[TokenSequence]:
+    try:
+        return encoder.encode([text for _, texts in batch for text in texts])
+    except InputError:
+        for outcome, texts in batch:  # once more one by one, to name the row
+            with located(outcome.sample.where):
+                encoder.encode(texts)
+        raise
 
 
 def _rendered_batches(

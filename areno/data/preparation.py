@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from areno.data.cache import open_store
 from areno.data.dataset import Dataset
+from areno.data.display import describe_changes, describe_source
 from areno.data.encoder import Encoder
 from areno.data.policy import Policy
 from areno.data.readers import files_of
 from areno.data.store import Store
-from areno.data.summary import merged_tally, summarize
+from areno.data.summary import summarize
 from areno.errors import InputError
 from areno.recipe.schema import Data, Recipe, Source
 
@@ -31,7 +32,7 @@ class Prepared:
 
 
 def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False) -> Prepared:
-    """Reads, encodes and splits the recipe's data. Unless `quiet`, warns of rows that were dropped or changed."""
+    """Reads, encodes and splits the recipe's data. Unless `quiet`, logs what was read, dropped and changed."""
     data, random = recipe.data, np.random.default_rng(recipe.train.seed)
     eval_sources = data.eval if isinstance(data.eval, list) else []
     for source in data.train + eval_sources:
@@ -40,7 +41,7 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False) -> Prepared:
     policy = Policy(recipe.method, data.train_on, _max_length(data, tokenizer), data.overlong)
 
     def load(sources: list[Source]) -> Dataset:
-        return Dataset([_filled(open_store(source, recipe, encoder, policy)) for source in sources])
+        return Dataset([_filled(open_store(source, recipe, encoder, policy), policy.max_length) for source in sources])
 
     train, held_out = load(data.train), None
     if eval_sources:
@@ -53,8 +54,8 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False) -> Prepared:
 
     summary = summarize(train, held_out)
     if not quiet:
-        _warn(summary)
-    digests = [hashlib.sha256(part.column("digest")).digest() for part in (train, held_out) if part]
+        _tell(summary)
+    digests = [hashlib.sha256(part.column("digest").tobytes()).digest() for part in (train, held_out) if part]
     return Prepared(train, held_out, summary, hashlib.sha256(b"".join(digests)).hexdigest()[:16])
 
 
@@ -64,17 +65,18 @@ def _max_length(data: Data, tokenizer: Any) -> int:
     return min(data.max_length, int(tokenizer.model_max_length)) if is_default else data.max_length
 
 
-def _filled(store: Store) -> Store:
+def _filled(store: Store, max_length: int) -> Store:
     if len(store):
         return store
     name = store.files[0] + (f" and {len(store.files) - 1} more" if len(store.files) > 1 else "")
-    dropped = merged_tally([store], "dropped")
+    dropped = store.tally("dropped")
     if not dropped:
         raise InputError(f"{name}: there are no rows in it.")
     reasons = "; ".join(
         f"{reason}: {tally['count']:,}, first at {tally['first'][0]}" for reason, tally in dropped.items()
     )
-    remedy = "Raise `data.max_length`." if "longer" in reasons or "first " in "".join(dropped) else "Check the columns."
+    too_long = any(str(max_length) in reason for reason in dropped)
+    remedy = "Raise `data.max_length`." if too_long else "Check the columns."
     raise InputError(f"{name}: no row is left to learn from ({reasons}). {remedy}")
 
 
@@ -107,10 +109,11 @@ def _mix(dataset: Dataset, sources: list[Source], random: np.random.Generator) -
     return Dataset(dataset.stores, np.concatenate(picks))
 
 
-def _warn(summary: dict[str, Any]) -> None:
-    for split in ("train", "eval"):
-        for kind, verb in (("dropped", " dropped"), ("notes", "")):
-            for reason, tally in (summary[split] or {}).get(kind, {}).items():
-                log.warning(f"{tally['count']:,} {split} row(s){verb}: {reason} (first at {tally['first'][0]})")
+def _tell(summary: dict[str, Any]) -> None:
+    for part in filter(None, (summary["train"], summary["eval"])):
+        for source in part["sources"]:
+            log.info(describe_source(source))
+        for line in describe_changes(part):
+            log.warning(line)
     if summary["overlap"] and (seen := summary["overlap"]["rows"]):
         log.warning(f"{seen:,} eval row(s) are also trained on, so the eval loss is too hopeful.")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from areno.recipe.schema import Recipe, Source
 from areno.textfile import plain_name
 
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ")
+_SPELT_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
@@ -89,12 +91,8 @@ def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
 def _layout(values: dict[str, Any], chosen: Choices, method: str) -> dict[str, str]:
     # Where layouts were mixed in one table, each row has nulls in the columns of the others.
     if len(filled := tuple(column for column, value in values.items() if not is_absent(value))) < len(values):
-        try:
-            layout = find_layout(filled, chosen, method)
-            if "text" not in layout:
-                return layout
-        except InputError:
-            pass
+        with suppress(InputError):
+            return find_layout(filled, chosen, method)
     return find_layout(tuple(values), chosen, method)
 
 
@@ -121,7 +119,7 @@ def _sample(record: Record, layout: dict[str, str]) -> Sample:
         answers = [read(part, partial(_turns, "assistant")) for part in ("chosen", "rejected")]
         sample.messages, sample.rejected, sample.context = _preference(prompt, *answers)
     elif "response" in layout:
-        sample.messages, sample.context = prompt + read("response", partial(_turns, "assistant")), len(prompt)
+        sample.messages, sample.context = prompt + read("response", partial(_response, prompt)), len(prompt)
     if (system := read("system", as_text)).strip() and not any(m["role"] == "system" for m in sample.messages[:1]):
         opening = [{"role": "system", "content": system}]
         sample.messages, sample.rejected = opening + sample.messages, sample.rejected and opening + sample.rejected
@@ -131,13 +129,21 @@ def _sample(record: Record, layout: dict[str, str]) -> Sample:
 
 def _turns(role: str, value: Any) -> list[Message]:
     """A prompt or an answer: text, one message, several, or a transcript as in Anthropic's preference data."""
-    unpacked = unpack(value)
+    unpacked = unpack(value) if isinstance(value, str) and _SPELT_MESSAGES.match(value) else value
     if is_conversation(unpacked := [unpacked] if isinstance(unpacked, dict) else unpacked):
         return as_messages(unpacked)
     if isinstance(value, str) and value.startswith("\n\nHuman: "):
         _, *parts = _TRANSCRIPT_TURN.split(value.removesuffix("\n\nAssistant:"))
         return as_messages([{"role": who, "content": text} for who, text in zip(parts[::2], parts[1::2], strict=True)])
     return [{"role": role, "content": "" if value == [] else as_text(value)}]
+
+
+def _response(prompt: list[Message], value: Any) -> list[Message]:
+    """The turns after the prompt. A conversation that does not go on from there is JSON for the model to write."""
+    turns = _turns("assistant", value)
+    if turns[: len(prompt)] == prompt:
+        return turns[len(prompt) :]
+    return turns if turns[0]["role"] == "assistant" else [{"role": "assistant", "content": as_text(value)}]
 
 
 def _history(value: Any) -> list[Message]:

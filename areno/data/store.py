@@ -32,6 +32,7 @@ ROW = np.dtype(
         ("topic", "<u8"),
     ]
 )
+_COLUMNS_LISTED = 20
 _PARTS = {"ids": np.dtype("<i4"), "trained": np.dtype(np.bool_), "fields": np.dtype(np.uint8), "rows": ROW}
 
 
@@ -109,7 +110,8 @@ def _count(index: dict[str, Any], outcome: Outcome, file: int) -> None:
     index["read"] += 1
     if layout not in index["layouts"]:
         index["layouts"].append(layout)
-        index["unused"] += [c for c in record.values if c not in layout.values() and c not in index["unused"]]
+    if len(record.values) > len(layout) and len(index["unused"]) < _COLUMNS_LISTED:
+        index["unused"] += [c for c in record.values if c not in index["unused"] and c not in layout.values()]
     for kind, reasons in (("dropped", filter(None, [outcome.dropped])), ("notes", sorted(outcome.notes))):
         for reason in reasons:
             count, places = index[kind].get(reason, (0, []))

@@ -31,8 +31,8 @@ def _describe(dataset: Dataset, stores: list[Store]) -> dict[str, Any]:
         "longest": dataset.longest,
         "histogram": _histogram(dataset),
         "duplicates": len(once) - len(np.unique(once.column("digest"))),
-        "dropped": merged_tally(stores, "dropped"),
-        "notes": merged_tally(stores, "notes"),
+        "dropped": _merged_tally(stores, "dropped"),
+        "notes": _merged_tally(stores, "notes"),
         "sources": [
             {
                 "files": store.files,
@@ -44,7 +44,7 @@ def _describe(dataset: Dataset, stores: list[Store]) -> dict[str, Any]:
     }
 
 
-def merged_tally(stores: list[Store], kind: str) -> dict[str, dict[str, Any]]:
+def _merged_tally(stores: list[Store], kind: str) -> dict[str, dict[str, Any]]:
     merged: dict[str, dict[str, Any]] = {}
     for store in stores:
         for reason, tally in store.tally(kind).items():

@@ -28,6 +28,7 @@ def bundled_recipes() -> dict[str, Path]:
 
 def load_recipe(source: str | Path | Mapping[str, Any] | Recipe, overrides: Iterable[str] = ()) -> Recipe:
     """Reads and checks a recipe. `overrides` are `dotted.key=value`, with paths relative to the working directory."""
+    places: dict[Key, str]
     if isinstance(source, Recipe | Mapping):
         values, places = _plain(source), {(): "recipe"}
     else:
@@ -53,8 +54,8 @@ def load_recipe(source: str | Path | Mapping[str, Any] | Recipe, overrides: Iter
 
 def write_recipe(recipe: Recipe, path: Path) -> None:
     """Writes every key, with absolute paths, so that loading the file gives an equal recipe."""
-    yaml = YAML()
-    yaml.width = 4096
+    yaml = YAML(typ="safe", pure=True)
+    yaml.width, yaml.default_flow_style, yaml.sort_base_mapping_type_on_output = 4096, False, False  # type: ignore[assignment]
     yaml.dump(recipe.model_dump(mode="json"), path)
 
 
@@ -102,7 +103,7 @@ def _override(values: dict[str, Any], override: str) -> Key:
     for part in parents:
         node, key = _step(node, key, part, override)
         section = section_at(section, key[-1])
-        held = node[key[-1]] if isinstance(node, list) else node.get(key[-1])
+        held = node.get(key[-1]) if isinstance(node, dict) else node[key[-1]]
         if not isinstance(held, dict | list):
             short = section.short_for if section and held is not None else None
             node[key[-1]] = {short: held} if short else {}

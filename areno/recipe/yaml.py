@@ -1,6 +1,7 @@
 """YAML 1.2 to plain values, keeping the line of each and refusing what would be silently lost or take forever."""
 
 import re
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,14 @@ class Document:
         if len(text) > MAX_CHARACTERS:
             raise InputError(f"{name}: longer than a recipe's limit of {MAX_CHARACTERS:,} characters. Is it a recipe?")
         text = _tidy(text)
+        too_deep = InputError(f"{name}: nests deeper than the limit of {MAX_DEPTH} levels.")
+        # The parser slows down with every open bracket, so they are counted first.
+        if any(depth > 2 * MAX_DEPTH for depth in accumulate((c in "[{") - (c in "]}") for c in text)):
+            raise too_deep
         try:
             root = self._yaml.compose(text)
         except RecursionError:
-            raise InputError(f"{name}: nests deeper than the limit of {MAX_DEPTH} levels.") from None
+            raise too_deep from None
         except YAMLError as error:
             raise InputError(_explain(error, text, name)) from None
         self.values = None if root is None else self._convert(root, under, 0)
@@ -92,7 +97,7 @@ class Document:
                 raise self._refuse(name_node, f"`{name}` is already set on line {seen[name]}. Keep one of the two.")
             seen[name] = name_node.start_mark.line + 1
             # A key with nothing after it, such as a section whose lines are all commented out, is not set.
-            if value.value != "" or value.style:
+            if value.value != "" or value.style or key[:2] in _FREE_FORM:
                 own[name] = self._convert(value, (*key, name), depth + 1)
         self.lines |= {(*key, name): line for name, line in seen.items()}
         return merged | own

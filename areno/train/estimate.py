@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from areno.data import Dataset
 from areno.engine import add_lora, auto_class
 from areno.recipe import Recipe
+from areno.train.context import check_context
 from areno.train.load import compute_dtype, load_config
 
 MOST_TOKENS = {"cuda": 8192, "cpu": 1024}
@@ -59,7 +60,7 @@ def gigabytes(size: float) -> str:
 
 
 def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
-    """Builds the model without weights, and so also finds a wrong config or `lora.targets`."""
+    """Builds the model without weights, and so also finds a wrong config, `lora.targets` or `data.max_length`."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokens, longest_row = _micro_batch(recipe, rows, device)
     dtype, config = compute_dtype(recipe.model, device), load_config(recipe.model)
@@ -68,6 +69,7 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
         parameters, quantizable = model.num_parameters(), sum(layer.weight.numel() for layer in _projections(model))
         if recipe.lora:
             model = add_lora(model, **recipe.lora.model_dump())
+    check_context(model, recipe, rows.longest)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
 
     if not recipe.lora:

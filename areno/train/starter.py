@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from areno.data import Dataset, load_tokenizer, prepare, samples
-from areno.recipe import Recipe
+from areno.recipe import Recipe, load_recipe
 from areno.recipe.keys import SCHEMA_FILE
 from areno.train.estimate import Estimate, estimate_run, gigabytes
 from areno.train.load import load_config
@@ -24,8 +24,7 @@ def starter_recipe(start: Recipe, path: Path) -> str:
     is_text = first is not None and first.text is not None
     context = getattr(load_config(start.model).get_text_config(), "max_position_embeddings", None) or LONGEST
     limit = min(context, start.data.max_length if is_text else LONGEST)
-    settings = start.model_dump(exclude_unset=True, exclude={"train"}) | {"method": method}
-    recipe = Recipe.model_validate(settings | {"data": settings["data"] | {"max_length": limit}})
+    recipe = load_recipe({"model": start.model, "method": method, "data": start.data}, [f"data.max_length={limit}"])
     rows = prepare(recipe, load_tokenizer(recipe)).train
 
     memory = estimate_run(recipe, rows)

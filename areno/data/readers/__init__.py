@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from areno.data.readers.json import read_json
 from areno.data.readers.record import Record
-from areno.data.readers.table import read_table
+from areno.data.readers.table import Opener, read_table
 from areno.errors import InputError
 from areno.recipe.schema import Source
 from areno.textfile import detect_encoding, open_bytes, open_text
@@ -60,7 +60,7 @@ def read_source(source: Source, known: Callable[[Sequence[str]], int]) -> Iterat
     """`known` counts the usable column names among some cells, for finding a table's header."""
     if source.hub:
         for number, values in enumerate(hub_dataset(source), 1):
-            yield Record(values, source.hub, number)
+            yield Record(_without_fillers(values), source.hub, number)
     for path in files_of(source):
         kind = format_of(path) or _sniff(path)
         if kind == "parquet":
@@ -87,7 +87,7 @@ def _sniff(path: Path) -> str:
     raise InputError(f"{path}: not a known kind of data file ({', '.join(FORMATS)}). {remedy}".strip())
 
 
-def _kind_of_text(opener: Any, known: Callable[[Sequence[str]], int]) -> str:
+def _kind_of_text(opener: Opener, known: Callable[[Sequence[str]], int]) -> str:
     """Excel saves tab-separated sheets as .txt, and Notepad adds .txt to any name."""
     with opener() as file:
         first = file.readline(1 << 20).strip()
@@ -120,9 +120,19 @@ def _read_parquet(path: Path) -> Iterator[Record]:
         with open_bytes(path) as file:
             batches = parquet.ParquetFile(file).iter_batches(batch_size=256)
             for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Record(values, str(path), number)
+                yield Record(_without_fillers(values), str(path), number)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path}: not a whole Parquet file: {error}") from None
+
+
+def _without_fillers(value: Any, depth: int = 0) -> Any:
+    """A column's objects all get the same keys, so a tool call gains the arguments of every other, as nulls."""
+    if isinstance(value, dict):
+        kept = {key: item for key, item in value.items() if item is not None or not depth or key == "content"}
+        return {key: _without_fillers(item, depth + 1) for key, item in kept.items()}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_without_fillers(item, depth + 1) for item in value]
+    return value
 
 
 def hub_dataset(source: Source) -> Any:

@@ -14,6 +14,7 @@ from areno.textfile import plain_name
 Opener = Callable[[], AbstractContextManager[TextIO]]
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _LINES_SEARCHED = 30
 
 
@@ -79,16 +80,22 @@ def _find_header(head: list[str], known: Callable[[Sequence[str]], int]) -> _Hea
             continue
         for delimiter in declared[1] if declared else _DELIMITERS:
             padded = text.count(f"{delimiter} ") == text.count(delimiter) > 0
-            dialect = {"delimiter": delimiter, "skipinitialspace": padded, "strict": True}
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded, "strict": True}
             names = [cell.strip() for cell in next(csv.reader([text], **dialect | {"strict": False}), [])]
             while names and not names[-1]:
                 names.pop()
+            if delimiter not in text:  # one column, in which spreadsheets leave other delimiters unquoted
+                dialect["delimiter"] = _NO_DELIMITER
             candidates.append(_Header(number, names, dialect))
 
     def merit(header: _Header) -> tuple[int, bool, int, int]:
         return min(known(header.names), 2), sum(map(bool, header.names)) > 1, -header.line, len(header.names)
 
-    return max((header for header in candidates if header.names), key=merit, default=None)
+    if not (best := max((header for header in candidates if header.names), key=merit, default=None)):
+        return None
+    # The words in a row may happen to be names too. A line above it that is as wide, and has one, is no title.
+    alike = (header for header in candidates if (header.dialect, len(header.names)) == (best.dialect, len(best.names)))
+    return next((header for header in alike if known(header.names)), best)
 
 
 def _rows(file: TextIO, name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:

@@ -1,0 +1,65 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from areno.data import IGNORED, Row, TokenSequence, balance, micro_batches
+from areno.data.batch import collate
+
+TOKENS = st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=1, max_size=12)
+SEQUENCES = TOKENS.map(
+    lambda pairs: TokenSequence(np.int32([id for id, _ in pairs]), np.bool_([on for _, on in pairs]))
+)
+ROWS = st.lists(st.lists(SEQUENCES, min_size=1, max_size=2).map(lambda sequences: Row(tuple(sequences))), max_size=20)
+
+
+def rows_of(*lengths):
+    return [Row((TokenSequence(np.zeros(length, np.int32), np.ones(length, bool)),)) for length in lengths]
+
+
+@given(ROWS, st.integers(1, 60), st.booleans())
+def test_each_row_is_in_one_micro_batch_and_the_budget_holds(rows, budget, packing):
+    groups = micro_batches(rows, budget, packing=packing)
+    assert sorted(id(row) for group in groups for row in group) == sorted(map(id, rows))
+    for group in groups:
+        assert len(group) == 1 or collate(group, packing=packing).input_ids.numel() <= budget
+
+
+def test_micro_batches_are_few_and_even():
+    groups = micro_batches(rows_of(6, 5, 4, 3, 2, 2), 20)
+    assert sorted(sum(row.token_count for row in group) for group in groups) == [11, 11]
+
+
+@given(ROWS, st.integers(1, 5))
+def test_devices_differ_by_at_most_one_row_of_tokens(rows, devices):
+    shares = balance(rows, devices)
+    loads = [sum(row.token_count for row in share) for share in shares]
+    assert len(shares) == devices
+    assert sorted(id(row) for share in shares for row in share) == sorted(map(id, rows))
+    assert max(loads) - min(loads) <= max((row.token_count for row in rows), default=0)
+
+
+@given(ROWS.filter(len), st.booleans(), st.integers(0, 200), st.integers(0, 200))
+def test_a_batch_predicts_each_trained_token_from_its_own_sequence(rows, packing, length, target_count):
+    batch = collate(rows, packing=packing, pad_id=3, length=length, target_count=target_count)
+    sequences = [sequence for row in rows for sequence in row.sequences]
+    expected = [
+        (owner, sequence.ids[:at].tolist(), sequence.ids[at])
+        for owner, sequence in enumerate(sequences)
+        for at in range(1, len(sequence))
+        if sequence.trained[at]
+    ]
+    ids, positions = batch.input_ids.flatten().tolist(), batch.position_ids.flatten().tolist()
+    found = [
+        (owner, ids[at - positions[at] : at + 1], target)
+        for owner, at, target in zip(batch.owners.tolist(), batch.rows.tolist(), batch.targets.tolist(), strict=True)
+        if target != IGNORED
+    ]
+    assert found == expected
+    assert (batch.target_count, len(batch.targets)) == (len(expected), max(len(expected), target_count))
+    assert batch.input_ids.shape[1] >= length
+    if packing:
+        assert batch.attention_mask is None
+        assert positions[batch.token_count :][:1] in ([], [0])
+        assert max(positions) < max(map(len, sequences))
+    else:
+        assert batch.attention_mask.sum(1).tolist() == list(map(len, sequences))
