@@ -18,10 +18,13 @@ from areno.errors import InputError
 COMMANDS = [
     "init",
     "check",
+    "inspect",
     "report",
     "eval",
     "chat",
+    "export",
     "recipes",
+    "doctor",
 ]
 
 # Plain help, because importing rich's renderer takes as long as everything else together.
