@@ -19,9 +19,11 @@ MOST_TOKENS = {"cuda": 8192, "cpu": 1024}
 
 _QUANTIZED_BYTES = {"nf4": 0.516, "fp8": 1.0}  # per weight, scales included
 _OPTIMIZER_BYTES = {"adamw": 16, "sgd": 8}  # a float32 weight, its gradient and its moments
-_FUSED_SHARE, _STOCK_SHARE = 1.6, 3.5
-"""What a layer keeps for the backward pass, as a multiple of its projections' outputs."""
+# What a layer keeps for the backward pass, as measured multiples of its projections' outputs.
+_FUSED_SHARE, _STOCK_SHARE = 1.4, 2.1
+_INPUTS_SHARE = 0.7  # more, where the weights' gradients need the projections' inputs, or autocast copies them
 _WORKSPACE = 2**29
+"""Mostly a chunk of logits."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ def activation_bytes(model: Any, tokens: int, dtype: torch.dtype, *, fused: bool
     # Experts are stacked matrices, of which a token meets a few.
     stacks = (weight for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name)
     width += sum(max(weight.shape[1:]) for weight in stacks) * getattr(config, "num_experts_per_tok", 1)
-    values = width * (_FUSED_SHARE if fused else _STOCK_SHARE)
+    keeps_inputs = _projections(model)[0].weight.requires_grad or (not fused and dtype != torch.float32)
+    values = width * ((_FUSED_SHARE if fused else _STOCK_SHARE) + _INPUTS_SHARE * keeps_inputs)
     if checkpointing:  # every layer's input, and one layer's activations with their gradients
         values = config.num_hidden_layers * config.hidden_size + 2 * values / config.num_hidden_layers
     return tokens * values * dtype.itemsize
