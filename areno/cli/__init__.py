@@ -19,6 +19,7 @@ COMMANDS = [
     "init",
     "check",
     "inspect",
+    "train",
     "report",
     "eval",
     "chat",

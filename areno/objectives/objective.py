@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from areno.data import Batch, Prepared, Row
+    from areno.data import Prepared, Row
+    from areno.data.batch import Batch
     from areno.recipe import Recipe
 
 T = TypeVar("T")
@@ -54,11 +55,17 @@ class Objective(ABC):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
 
-    def start(self, policy: Policy, data: Prepared, once: Once) -> None:  # noqa: B027
-        """Look at the data with the starting weights. A resumed run also calls this before it restores its own."""
+    def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:  # noqa: B027
+        """Look at the data with the starting weights. A resumed run also calls this, before it restores its own.
 
-    def sample(self, policy: Policy, rows: Sequence[Row]) -> tuple[Sequence[Row], dict[str, Any]]:
-        """The rows to train on, which may be none, and what to log about them. Every process gets all of them."""
+        `visited` has the sorted indices of the training rows that the run will use.
+        """
+
+    def sample(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
+        """The rows to train on, which may be none, and what to log about them. `step` is 0 in an evaluation.
+
+        Every process gets all of the rows.
+        """
         return rows, {}
 
     @abstractmethod

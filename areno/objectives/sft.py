@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from areno.data import Batch, Row
+from areno.data import Row
+from areno.data.batch import Batch
 from areno.objectives.objective import Objective
 
 
@@ -12,7 +13,7 @@ class SFT(Objective):
     summed = True
 
     def count(self, rows: Sequence[Row]) -> int:
-        return sum(row.trained_tokens for row in rows)
+        return sum(row.target_count for row in rows)
 
     def loss(self, rows: Sequence[Row], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:
         return {"loss": -logprobs.sum()}

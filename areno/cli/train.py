@@ -1,0 +1,48 @@
+"""`areno train`"""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from areno.errors import InputError
+
+
+def train(
+    recipe: Annotated[str, typer.Argument(help="A YAML file, or the name of a bundled recipe.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as train.lr=1e-4.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run that is already there.")] = False,
+    devices: Annotated[int, typer.Option(min=1, help="Train on this many GPUs, or in this many CPU processes.")] = 1,
+) -> None:
+    """Train as a recipe says."""
+    from areno.recipe import load_recipe
+    from areno.train import train as train_recipe
+    from areno.train.launch import follow_launcher, launch
+    from areno.train.stopping import RunStoppedError
+
+    checked = load_recipe(recipe, overrides or [])
+    if devices > 1:
+        if "WORLD_SIZE" in os.environ:
+            raise InputError("--devices starts the processes itself. Leave it out under torchrun or accelerate launch")
+        flags = ["--resume"] * resume + ["--overwrite"] * overwrite
+        raise typer.Exit(launch(devices, ["train", *flags, "--", recipe, *(overrides or [])]))
+
+    follow_launcher()
+    speaks = int(os.environ.get("LOCAL_RANK", 0)) <= 0  # one process tells for all on its machine
+    if not speaks:
+        logging.getLogger("areno").setLevel(logging.ERROR)
+    try:
+        train_recipe(checked, resume=resume, overwrite=overwrite)
+    except InputError:
+        if speaks:
+            raise
+        raise typer.Exit(2) from None
+    except RunStoppedError as stop:
+        if speaks:
+            print(stop, file=sys.stderr)
+        raise typer.Exit(1) from None

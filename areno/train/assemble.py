@@ -1,0 +1,125 @@
+"""From a recipe to a model that is ready for its first step: loaded, fused, checked, placed and planned."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from areno.data.batch import collate
+from areno.engine import check_adapters, packing_leak, patch, set_checkpointing
+from areno.errors import InputError
+from areno.objectives.objective import Objective
+from areno.recipe import Recipe
+from areno.train import parallel
+from areno.train.context import check_context
+from areno.train.devices import Devices
+from areno.train.graphs import Graphs, Shape
+from areno.train.load import compute_dtype, trainable_model
+from areno.train.memory import filler, make_plan
+from areno.train.optimizer import Optimizer
+from areno.train.policy import Plan, Policy
+from areno.train.schedule import Schedule
+from areno.train.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+
+def assemble(
+    recipe: Recipe,
+    tokenizer: Any,
+    objective: Objective,
+    schedule: Schedule,
+    devices: Devices,
+    earlier: dict[str, Any] | None,
+) -> tuple[Policy, Optimizer, dict[str, Any]]:
+    """Gives the policy, its optimiser, and the facts about them for run.json. `earlier` is that of a run to resume."""
+    device, sharded = devices.device, recipe.train.parallel == "fsdp"
+    if sharded and recipe.model.quantize != "none":
+        raise InputError(f"train.parallel: fsdp cannot shard {recipe.model.quantize} weights. Use ddp, or no quantize")
+    dtype = compute_dtype(recipe.model, device)
+    home = torch.device("cpu") if sharded else device  # a model to be sharded need not fit on one device
+    if earlier and earlier["model_revision"]:  # a branch on the hub may have moved since
+        recipe = recipe.model_copy(deep=True)
+        recipe.model.revision = earlier["model_revision"]
+    model = trainable_model(recipe, tokenizer, dtype, home)
+    check_context(model, recipe, schedule.data.longest)
+    scorer = Scorer(model, dtype, summed=objective.summed, temperature=objective.temperature)
+
+    fused = patch(model) if recipe.engine.patch else None
+    log.info("%s", fused or "nothing is fused, because engine.patch is false")
+    with scorer.autocast(home):
+        leak = packing_leak(model) if recipe.data.packing else None
+    if leak:
+        log.warning("rows are padded instead of packed: %s", leak)
+    if sharded:
+        parallel.shard(scorer, devices)
+    has_unused_weights = _rehearse(scorer, device)
+    optimizer = Optimizer(model, recipe.train, dtype)
+
+    facts = {
+        "device": devices.name,
+        "processes": devices.count,
+        "dtype": str(dtype).removeprefix("torch."),
+        "model_revision": getattr(model.config, "_commit_hash", None),
+        "drawn_on": home.type if recipe.model.init == "random" else None,
+        "parameters": model.num_parameters(),
+        "trainable_parameters": sum(weight.numel() for weight in optimizer.weights.values()),
+        "patch": {"patched": dict(fused.patched if fused else {}), "skipped": dict(fused.skipped if fused else {})},
+    }
+    if earlier and recipe.model.init == "random" and recipe.lora and earlier["drawn_on"] != facts["drawn_on"]:
+        raise InputError(
+            f"cannot resume: the frozen random weights were drawn on {earlier['drawn_on']}, not {home.type}"
+        )
+
+    plan = _earlier_plan(earlier, recipe, facts) or make_plan(
+        recipe,
+        scorer,
+        schedule,
+        devices,
+        packing=recipe.data.packing and not leak,
+        capturable=bool(fused and fused.capturable),
+    )
+    if recipe.engine.cuda_graphs is True and not plan.cuda_graphs:
+        log.warning("no CUDA graphs: they need a GPU, a fused model and packing, without checkpointing or fsdp")
+    set_checkpointing(model, plan.checkpointing)
+    policy = Policy(scorer, tokenizer, devices, plan)
+    if plan.cuda_graphs:
+        policy.graphs = Graphs(scorer, plan.cuda_graphs, filler(min(64, schedule.data.longest)), device)
+    elif devices.count > 1 and not sharded:
+        policy.trained = parallel.replicate(scorer, has_unused_weights=has_unused_weights)
+    log.info("%s", _describe(facts, plan))
+    return policy, optimizer, facts | {"plan": asdict(plan)}
+
+
+def _rehearse(scorer: Scorer, device: torch.device) -> bool:
+    """One short pass, to see that every adapter learns. Gives whether some weight, such as an indexer's, is unused."""
+    scorer(collate([filler(16)], target_count=16).to(device)).logprobs.sum().backward()
+    check_adapters(scorer.model)
+    return any(weight.requires_grad and weight.grad is None for weight in scorer.parameters())
+
+
+def _earlier_plan(earlier: dict[str, Any] | None, recipe: Recipe, facts: dict[str, Any]) -> Plan | None:
+    """Another plan would add the same numbers in another order, so a resumed run keeps its own if it can."""
+    if not earlier or any(earlier[key] != facts[key] for key in ("device", "processes", "patch")):
+        return None
+    before, now = earlier["recipe"], recipe.model_dump(mode="json")
+    keys = [("train", "micro_batch_tokens"), ("train", "checkpointing"), ("train", "parallel")]
+    keys += [("data", "packing"), ("engine", "cuda_graphs")]
+    if any(before[section][key] != now[section][key] for section, key in keys):
+        return None
+    plan = earlier["plan"]
+    return Plan(**plan | {"cuda_graphs": tuple(Shape(*shape) for shape in plan["cuda_graphs"])})
+
+
+def _describe(facts: dict[str, Any], plan: Plan) -> str:
+    devices = f"{facts['processes']} x {facts['device']}" if facts["processes"] > 1 else facts["device"]
+    how = [f"{'packed' if plan.packing else 'padded'} micro-batches of up to {plan.micro_batch_tokens:,} tokens"]
+    if plan.checkpointing:
+        how.append("offloaded checkpointing" if plan.checkpointing == "offload" else "activation checkpointing")
+    if plan.cuda_graphs:
+        how.append(f"{len(plan.cuda_graphs)} CUDA graphs")
+    return (
+        f"training {facts['trainable_parameters']:,} of {facts['parameters']:,} weights "
+        f"on {devices} in {facts['dtype']}: {', '.join(how)}"
+    )

@@ -1,0 +1,44 @@
+"""final/: the result of a run, as plain PEFT or transformers loads it."""
+
+from typing import Any
+
+from peft import PeftModel
+from torch import Tensor
+
+from areno.recipe import Recipe
+from areno.train import atomic, streams
+from areno.train.checkpoint import check_finite
+from areno.train.devices import whole
+from areno.train.folder import RunFolder
+from areno.train.load import quiet_transformers, stop_router_loss
+from areno.train.policy import Policy
+
+
+def save_final(folder: RunFolder, policy: Policy, recipe: Recipe, record: dict[str, Any]) -> None:
+    """The trained weights in float32, the tokenizer, and the run's record, so that a copy of final/ stands alone."""
+    is_adapter = isinstance(policy.model, PeftModel)
+    state = policy.model.state_dict(keep_vars=True)
+    saved = {name: tensor for name, tensor in state.items() if tensor.requires_grad or not is_adapter}
+    on_host: dict[Tensor, Tensor] = {}  # by weight, so that tied weights stay one tensor
+    for tensor in dict.fromkeys(saved.values()):
+        gathered = whole(tensor.detach())
+        if policy.devices.is_main:
+            on_host[tensor] = gathered.to("cpu", copy=True)  # a copy is no view of a fused layer's buffer
+
+    def write() -> None:
+        weights = {name: on_host[tensor] for name, tensor in saved.items()}
+        check_finite(weights)
+        with atomic.writing(folder.path / "final") as draft, quiet_transformers():
+            draft.mkdir()
+            rest = state | weights
+            if streams.has_streams(policy.model):
+                rest = streams.save_streams(rest, draft)
+            # The base's embeddings are frozen, and an added token's row is part of the adapter.
+            options = {"save_embedding_layers": False} if is_adapter else {}
+            policy.model.save_pretrained(draft, state_dict=rest, **options)
+            policy.tokenizer.save_pretrained(draft)
+            RunFolder(draft).save_record(record)
+            RunFolder(draft).save_recipe(recipe)
+
+    stop_router_loss(policy.model)
+    policy.devices.on_main(write)

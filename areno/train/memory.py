@@ -1,0 +1,153 @@
+"""The fastest plan that fits the device: how large a micro-batch is, whether to recompute, and which graphs to keep."""
+
+import gc
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import torch
+
+from areno.data import Row, TokenSequence, balance, micro_batches
+from areno.data.batch import collate
+from areno.engine import set_checkpointing
+from areno.recipe import Recipe
+from areno.train.devices import Devices
+from areno.train.estimate import MOST_TOKENS, activation_bytes
+from areno.train.graphs import Shape
+from areno.train.policy import Plan
+from areno.train.schedule import Schedule
+from areno.train.scorer import Scorer
+
+FEWEST_TOKENS = 512
+"""Below this, a smaller micro-batch loses more than recomputing does."""
+TOKENS_WHEN_SHARDED = 4096
+HEADROOM = 0.9
+"""The share of free memory that a plan may use. The rest goes to fragmentation."""
+GRAIN = 64
+"""Sizes are multiples of this, so that all of them run the same compiled kernels."""
+MOST_GRAPHS = 8
+PASSES_PER_GRAPH = 100
+"""Capturing a graph costs about as much as its closer fit saves in this many passes."""
+LAUNCH_BOUND = 5e11
+"""Tokens times weights per layer, below which launching a layer's kernels can take longer than running them."""
+ROWS_SAMPLED = 4096
+
+
+def make_plan(
+    recipe: Recipe, scorer: Scorer, schedule: Schedule, devices: Devices, *, packing: bool, capturable: bool
+) -> Plan:
+    """Call it once the optimiser's state is allocated. On a GPU it tries passes out, which spoils the gradients."""
+    settings, device = recipe.train, devices.device
+    shares = _sample_shares(schedule, devices.count)
+    longest_row, longest = int(schedule.data.token_counts[schedule.visited()].max()), schedule.data.longest
+    wanted = MOST_TOKENS.get(device.type, MOST_TOKENS["cpu"])
+    if recipe.method == "grpo":  # these rows are only the prompts
+        longest_row = longest = longest + recipe.grpo.max_new_tokens
+    elif packing:
+        wanted = min(wanted, _round_up(max(Shape.of(share).tokens for share in shares)))
+    candidates = list(_candidates(recipe, wanted, _round_up(longest_row), packing))
+
+    if device.type != "cuda":
+        return next((plan for plan in candidates if _fits_host(scorer, plan, longest_row)), candidates[-1])
+    if settings.parallel == "fsdp":  # running out of memory halfway through a sharded pass cannot be undone
+        tokens = min(wanted, TOKENS_WHEN_SHARDED) if settings.micro_batch_tokens == "auto" else None
+        plan = next(plan for plan in candidates if plan.checkpointing or settings.checkpointing is False)
+        return replace(plan, micro_batch_tokens=tokens or plan.micro_batch_tokens)
+
+    reserved = sum(weight.nbytes for weight in scorer.parameters() if weight.requires_grad) if devices.count > 1 else 0
+    room = min(devices.each(lambda: _free_bytes(device))) * HEADROOM - reserved  # DDP keeps buckets of gradients
+    for plan in candidates:
+        peak = max(devices.each(lambda: _try_out(scorer, plan, longest, longest_row, device)))  # noqa: B023
+        if peak <= room:
+            break
+    # Graphs hold their memory for good, so sampling and evaluating need as much again beside it.
+    possible = capturable and packing and not plan.checkpointing
+    if possible and recipe.engine.cuda_graphs is not False:
+        passes = [Shape.of(rows) for share in shares for rows in micro_batches(share, plan.micro_batch_tokens)]
+        count = schedule.steps * len(passes) // len(shares)
+        gains = recipe.method != "grpo" and 1.5 * peak <= room and _launch_bound(scorer, passes)
+        if gains or recipe.engine.cuda_graphs is True:
+            return replace(plan, cuda_graphs=graph_shapes(passes, plan.micro_batch_tokens, count))
+    return plan
+
+
+def graph_shapes(passes: Sequence[Shape], most_tokens: int, count: int) -> tuple[Shape, ...]:
+    """A few shapes that waste little on passes like these, and one that holds any. More for a run of more passes."""
+    largest = _round_up(most_tokens)
+    shapes = {Shape(largest, largest)}
+    usual = sorted(shape for shape in passes if shape.tokens <= most_tokens)
+    usual = usual[: math.ceil(0.98 * len(usual))]
+    size = math.ceil(len(usual) / min(MOST_GRAPHS - 1, 1 + count // PASSES_PER_GRAPH)) or 1
+    for start in range(0, len(usual), size):
+        tokens, targets = np.max(usual[start : start + size], axis=0).tolist()
+        shapes.add(Shape(_round_up(tokens), _round_up(targets)))
+    return tuple(sorted(shapes))
+
+
+def filler(length: int) -> Row:
+    """A row of made-up tokens, all trained."""
+    return Row((TokenSequence(np.arange(length, dtype=np.int32) % 16, np.arange(length) > 0),))
+
+
+def _candidates(recipe: Recipe, wanted: int, longest_row: int, packing: bool) -> Iterator[Plan]:
+    """The plans that the recipe allows, fastest first."""
+    settings = recipe.train
+    sizes = [wanted if settings.micro_batch_tokens == "auto" else settings.micro_batch_tokens]
+    floor = max(FEWEST_TOKENS, longest_row)
+    while settings.micro_batch_tokens == "auto" and sizes[-1] > floor:
+        sizes.append(max(_round_up(sizes[-1] // 2), floor))
+    for checkpointing in (False, True, "offload") if settings.checkpointing == "auto" else (settings.checkpointing,):
+        for tokens in sizes:
+            yield Plan(tokens, packing, checkpointing)  # type: ignore[arg-type]
+
+
+def _sample_shares(schedule: Schedule, devices: int) -> list[list[Row]]:
+    """What one device gets in each of some steps from all over the first epoch."""
+    size = schedule.settings.batch_size
+    steps = min(schedule.steps, math.ceil(len(schedule.data) / size))
+    stride = math.ceil(steps * size / ROWS_SAMPLED)
+    return [share for step in range(1, steps + 1, stride) for share in balance(schedule.rows(step), devices) if share]
+
+
+def _try_out(scorer: Scorer, plan: Plan, longest: int, longest_row: int, device: torch.device) -> float:
+    """The bytes that the worst micro-batch takes, beyond what is held between passes."""
+    tokens = _round_up(max(plan.micro_batch_tokens, longest_row))
+    rows = [filler(longest)] * max(1, tokens // longest)
+    size = {"length": tokens, "target_count": tokens} if plan.packing else {}
+    batch = collate(rows, packing=plan.packing, **size).to(device)
+    set_checkpointing(scorer.model, plan.checkpointing)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    try:
+        scorer(batch).logprobs.sum().backward()
+        return torch.cuda.max_memory_allocated() - before
+    except torch.OutOfMemoryError:
+        pass
+    gc.collect()
+    torch.cuda.empty_cache()
+    return math.inf
+
+
+def _free_bytes(device: torch.device) -> float:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    cap = torch.cuda.get_per_process_memory_fraction(torch.cuda.current_device()) * total
+    return min(free, cap - torch.cuda.memory_reserved())
+
+
+def _fits_host(scorer: Scorer, plan: Plan, longest_row: int) -> bool:
+    """By estimate, since the system kills a process that tries too much."""
+    tokens = max(plan.micro_batch_tokens, longest_row)
+    needed = activation_bytes(scorer.model, tokens, scorer.dtype, fused=False, checkpointing=bool(plan.checkpointing))
+    return needed <= psutil.virtual_memory().available * HEADROOM
+
+
+def _launch_bound(scorer: Scorer, passes: Sequence[Shape]) -> bool:
+    per_layer = scorer.model.num_parameters() / scorer.model.config.get_text_config().num_hidden_layers
+    return np.mean([shape.tokens for shape in passes]) * per_layer < LAUNCH_BOUND
+
+
+def _round_up(tokens: int) -> int:
+    return -(-tokens // GRAIN) * GRAIN

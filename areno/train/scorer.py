@@ -1,0 +1,37 @@
+"""A model's forward pass as the loop sees it: a batch in, the log-probabilities of its targets out."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from areno.data.batch import Batch
+from areno.engine import Scores, score
+
+
+class Scorer(nn.Module):
+    """The module that DDP wraps, FSDP shards and CUDA graphs capture."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, *, summed: bool = False, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.model = model
+        self.dtype, self.summed, self.temperature = dtype, summed, temperature
+
+    def forward(self, batch: Batch) -> Scores:
+        """One log-probability per target; or, in training with `summed`, only their sum."""
+        with self.autocast(batch.input_ids.device):
+            return score(
+                self.model,
+                batch.input_ids,
+                position_ids=batch.position_ids,
+                attention_mask=batch.attention_mask,
+                rows=batch.rows,
+                targets=batch.targets,
+                summed=self.summed and self.training,
+                temperature=self.temperature,
+            )
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """Computes with float32 trainable weights in `dtype`. A cache of their casts would go stale in a CUDA graph."""
+        half = self.dtype != torch.float32
+        return torch.autocast(device.type, self.dtype if half else None, enabled=half, cache_enabled=False)
