@@ -34,12 +34,13 @@ def generate(
     seeds: Sequence[int] | None = None,
     batch_size: int = 32,
     cuda_graphs: bool = True,
+    streamer: Any = None,
 ) -> list[Completion]:
     """Completes each prompt: greedily at temperature 0, else by sampling from softmax(logits / temperature).
 
     The model's own generation settings (top-k, penalties) are set aside. Each sample is decided by its entry of
     `seeds` (default: its index), whatever it is batched with, and torch's global generator is not touched.
-    `batch_size` is halved until it fits the GPU's memory.
+    `batch_size` is halved until it fits the GPU's memory. A `streamer` of transformers' takes one prompt only.
     """
     seeds = range(len(prompts)) if seeds is None else seeds
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -56,7 +57,7 @@ def generate(
         if replay:
             # The attention kernels want a mask whose rows are aligned.
             options["past_key_values"] = static_cache(base, -(-(width + max_new_tokens) // 16) * 16)
-        return model.generate(input_ids=input_ids, **options)[:, width:].tolist()
+        return model.generate(input_ids=input_ids, streamer=streamer, **options)[:, width:].tolist()
 
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     written: dict[int, list[int]] = {}

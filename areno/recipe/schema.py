@@ -157,6 +157,12 @@ class Lora(Section):
     experts: bool = False
     """Also adapts the experts of a mixture-of-experts model."""
 
+    @model_validator(mode="after")
+    def _experts_are_plain(self) -> "Lora":
+        if self.experts and (self.dropout or self.dora):
+            raise ValueError("adapters on `experts` have neither `dropout` nor `dora`; remove one of the two")
+        return self
+
     @field_validator("targets", mode="before")
     @classmethod
     def _split_names(cls, targets: Any) -> Any:

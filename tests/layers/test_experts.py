@@ -1,12 +1,20 @@
 import copy
+import json
 
 import pytest
 import torch
+import torch.nn.functional as F
+from peft import PeftModel
 from peft.tuners.lora import ParamWrapper
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import areno
 from areno.engine import add_lora, packing_leak
 from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
+from areno.engine.registry import plugins
+from areno.errors import InputError
+from areno.recipe import load_recipe
+from tests import tiny
 from tests.ops.accuracy import relative_error
 
 FAMILIES = ["mixtral", "qwen3_moe", "gpt_oss", "qwen3_next", "qwen3_5_moe_text"]
@@ -87,3 +95,35 @@ def test_packing_is_off_exactly_with_linear_attention(family):
     model = tiny_model(family)
     areno.patch(model)
     assert bool(packing_leak(model)) == ("linear_attention" in (getattr(model.config, "layer_types", None) or ()))
+
+
+@pytest.mark.parametrize("option", [{"dropout": 0.1}, {"dora": True}])
+def test_a_recipe_refuses_what_peft_cannot_do_on_experts(option):
+    with pytest.raises(InputError, match="neither `dropout` nor `dora`"):
+        load_recipe({"model": "any/model", "data": "rows.jsonl", "lora": {"experts": True} | option})
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_next", "qwen3_5"])
+def test_plain_peft_gives_a_runs_eval_loss(tmp_path, family):
+    """Qwen3.5 is published with a vision tower."""
+    if family == "qwen3_5":
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+        config = AutoConfig.for_model(family, text_config=dict(plugins()["qwen3_5_text"].tiny), vision_config=vision)
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = tiny_model(family)
+    model.save_pretrained(tmp_path / "model")
+    tokenizer = tiny.tokenizer()
+    tokenizer.save_pretrained(tmp_path / "model")
+    run = areno.train(tiny.recipe(tmp_path, lora={"experts": family != "qwen3_5"}, train={"steps": 2}))
+    patch = json.loads((run / "run.json").read_text())["patch"]
+    assert "loss head" in patch["patched"].values() and not patch["skipped"]
+
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run / "final")
+    losses = []
+    for row in tiny.conversations(6, seed=1):
+        start = len(tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True, return_dict=False))
+        ids = torch.tensor(tokenizer.apply_chat_template(row["messages"], return_dict=False)[:-1])
+        losses.append(F.cross_entropy(tuned(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="none"))
+    before, after = tiny.metrics(run, "eval_loss")
+    assert after < before and after == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -61,3 +63,21 @@ def test_a_run_keeps_the_routers_loss_however_it_is_split_and_its_result_generat
     prompt = torch.tensor([[0, 5, 6]])
     saved = AutoModelForCausalLM.from_pretrained(whole / "final")
     assert saved.generate(prompt, attention_mask=prompt.sign(), min_new_tokens=3, max_new_tokens=3).shape == (1, 6)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_replay_the_routing(tmp_path):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("the grouped product waits for the host on this GPU")
+    tiny.model_folder(tmp_path / "model", "mixtral")
+
+    def train(graphs):
+        sections = {"model": {"config": BALANCED, "dtype": "bfloat16"}, "engine": {"cuda_graphs": graphs}}
+        return areno.train(
+            tiny.recipe(tmp_path, lora={"experts": True}, output=str(tmp_path / f"{graphs}"), **sections)
+        )
+
+    replayed, plain = train(True), train(False)
+    assert json.loads((replayed / "run.json").read_text())["plan"]["cuda_graphs"]
+    for metric in ("loss", "auxiliary_loss", "grad_norm"):
+        assert tiny.metrics(replayed, metric) == pytest.approx(tiny.metrics(plain, metric), rel=0.03)
