@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,12 +23,16 @@ from areno.errors import InputError
 _REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
 
 
+Span = tuple[int, int]
+
+
 @dataclass
 class Text:
     """What is to be tokenized, with the parts of it that are trained."""
 
     text: str
-    spans: list[tuple[int, int]] = field(default_factory=list)
+    find_spans: Callable[[], list[Span]] = list
+    """Renders the conversation again for each turn, so it is put off until the row is known to be kept."""
     notes: set[str] = field(default_factory=set)
     """What the user should know of how the text came about."""
     is_document: bool = False
@@ -90,35 +95,36 @@ class Encoder:
         # A greeting that opens the conversation answers nothing, and no prompt leads to it.
         turns = [at for at in turns[0 if train_on == "all" else answers :] if at > 0]
         muted = [at for at in turns if messages[at].get("weight") == 0]
-        if train_on != "all":
-            turns = [at for at in turns if at not in muted and _says_something(messages[at])]
-            turns = turns[-1:] if train_on == "last" else turns
-        spans = [self._turns.span(text, messages, tools, at) for at in (muted if train_on == "all" else turns)]
-        if train_on == "all":
-            borders = [0, *(border for span in spans for border in span), len(text)]
-            spans = list(zip(borders[::2], borders[1::2], strict=True))
+        turns = [at for at in turns if at not in muted and _says_something(messages[at])]
+        turns = turns[-1:] if train_on == "last" else turns
+        ends_with_answer = turns[-1:] == [len(messages) - 1]
+        if ends_with_answer and _loses_reasoning(messages[-1], text):
+            notes.add("reasoning of the last turn left out by the chat template")
+        # Without a token at its end, the model would never learn to stop.
+        whole = text + self._eos if ends_with_answer and not self._turns.ends_last_turn else text
 
-        if spans and turns[-1:] == [len(messages) - 1]:
-            if _loses_reasoning(messages[-1], text):
-                notes.add("reasoning of the last turn left out by the chat template")
-            if not self._turns.ends_last_turn:  # the model would never learn to stop
-                text += self._eos
-                spans[-1] = (spans[-1][0], len(text))
-        return Text(text, spans, notes)
+        def find_spans() -> list[Span]:
+            spans = [self._turns.span(text, messages, tools, at) for at in (muted if train_on == "all" else turns)]
+            if train_on == "all":
+                borders = [0, *(border for span in spans for border in span), len(whole)]
+                return list(zip(borders[::2], borders[1::2], strict=True))
+            return spans if whole == text else [*spans[:-1], (spans[-1][0], len(whole))]
+
+        return Text(whole, find_spans, notes)
 
     def render_document(self, text: str) -> Text:
         """Plain text, trained whole. It may be a chat rendered beforehand, so its special tokens count as such."""
         notes = {"special tokens in plain text, kept as tokens"} if self._control.pattern.search(text) else set()
         return Text(text, notes=notes, is_document=True)
 
-    def encode(self, texts: Sequence[Text]) -> list[TokenSequence]:
-        """Tokenizes in one batch. A token is trained if any of its characters is."""
+    def encode(self, texts: Sequence[Text], longest: float = math.inf) -> list[TokenSequence]:
+        """Tokenizes in one batch. A token is trained if any of its characters is. Beyond `longest`, no turn is."""
         sequences = []
         for text, (ids, encoding) in zip(texts, self._control.tokenize([text.text for text in texts]), strict=True):
             if text.is_document:
                 ids = self._enclose(ids, text.text)
             trained = np.full(len(ids), text.is_document)
-            for start, end in text.spans:
+            for start, end in text.find_spans() if len(ids) <= longest else ():
                 trained[_tokens_between(encoding, start, end)] = True
             sequences.append(TokenSequence(np.array(ids, dtype=np.int32), trained))
         return sequences

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from areno.data.readers.json import decode, is_message
+from areno.data.readers.record import MAX_MESSAGES
 from areno.errors import InputError
 from areno.textfile import plain_name
 
@@ -79,6 +80,8 @@ def as_messages(value: Any) -> list[Message]:
         return []
     if not isinstance(value, list):
         raise InputError(f'expected a list like [{{"role": "user", "content": "Hi"}}], not {as_text(value)[:40]!r}.')
+    if len(value) > MAX_MESSAGES:
+        raise InputError(f"{len(value):,} messages are more than the limit of {MAX_MESSAGES:,} in a row.")
     messages: list[Message] = []
     for number, item in enumerate(value, 1):
         try:

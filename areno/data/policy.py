@@ -1,5 +1,6 @@
 """From samples to rows: what each method trains on, which rows are left out, and what becomes of long ones."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -41,7 +42,9 @@ class Outcome:
 
 def encode_samples(samples: Iterable[Sample], encoder: Encoder, policy: Policy) -> Iterator[Outcome]:
     for batch in _rendered_batches(samples, encoder, policy):
-        sequences = iter(_encode(batch, encoder))
+        sequences = iter(
+            _encode(batch, encoder, math.inf if policy.overlong in ("truncate", "split") else policy.max_length)
+        )
         for outcome, texts in batch:
             if not outcome.dropped:
                 with located(outcome.sample.where):
@@ -50,13 +53,13 @@ def encode_samples(samples: Iterable[Sample], encoder: Encoder, policy: Policy) 
             yield outcome
 
 
-def _encode(batch: list[tuple[Outcome, list[Text]]], encoder: Encoder) -> list[TokenSequence]:
+def _encode(batch: list[tuple[Outcome, list[Text]]], encoder: Encoder, longest: float) -> list[TokenSequence]:
     try:
-        return encoder.encode([text for _, texts in batch for text in texts])
+        return encoder.encode([text for _, texts in batch for text in texts], longest)
     except InputError:
         for outcome, texts in batch:  # once more one by one, to name the row
             with located(outcome.sample.where):
-                encoder.encode(texts)
+                encoder.encode(texts, longest)
         raise
 
 

@@ -149,6 +149,7 @@ def test_named_columns_win_over_known_ones(read):
         ({"prompt": "Q", "response": "A"}, {"columns": {"response": "gold"}}, "the row's columns are 'prompt', "),
         ({"prompt": "Q", "response": "A"}, {"columns": {"system": "sys"}}, "no row has such a column"),
         ({"role": "user", "content": "Q"}, {}, "this row is a single message"),
+        ({"messages": chat(*"a" * 5001)}, {}, "5,001 messages are more than the limit"),
         ({"messages": "Hello"}, {}, "'messages': expected a list"),
         ({"messages": [{"role": "asistant", "content": "A"}]}, {}, "message 1: the role 'asistant' is not known"),
         ({"messages": [{"role": "user", "contnet": "A"}]}, {}, "it has no `content`, only 'role', 'contnet'"),

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from areno.data import cache, prepare
+from areno.data.turns import Turns
 from areno.errors import InputError
 from areno.recipe import load_recipe
 from tests import tiny
@@ -103,6 +104,13 @@ def test_long_text_is_split_so_that_every_token_is_predicted_once(prepared):
         pieces = [row.sequences[0] for row in prepared(rows, f"data.max_length={limit}").train]
         assert max(map(len, pieces)) == limit
         assert [token for piece in pieces for token in piece.ids[1:]] == whole.sequences[0].ids[1:].tolist()
+
+
+def test_the_turns_of_a_row_that_is_dropped_are_not_looked_for(prepared, monkeypatch):
+    calls, span = [], Turns.span
+    monkeypatch.setattr(Turns, "span", lambda *arguments: calls.append(1) or span(*arguments))
+    assert len(prepared([*pairs(1), {"messages": chat(*"a" * 100)}], "data.max_length=40").train) == 1
+    assert len(calls) == 1
 
 
 def test_a_truncated_answer_gets_no_false_ending(prepared, tokenizer):

@@ -158,6 +158,11 @@ def test_rows_across_the_reading_buffer_keep_their_text_and_lines(tmp_path):
     assert [sample.record.line for sample in found] == list(range(2, 4 * len(rows), 4))
 
 
+def test_a_lone_row_with_a_list_of_objects_is_no_wrapper(tmp_path):
+    row = {"question": "Q", "answer": "A", "passages": [{"text": "P"}]}
+    assert pairs(read(tmp_path / "a.json", json.dumps(row))) == [("Q", "A")]
+
+
 def test_tabs_without_quoting_keep_their_quotes(tmp_path):
     assert pairs(read(tmp_path / "a.tsv", 'prompt\tresponse\n"Hi" he said\t"Yes"\n')) == [('"Hi" he said', '"Yes"')]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from areno.data.readers.json import read_json
-from areno.data.readers.record import Record
+from areno.data.readers.record import Known, Record
 from areno.data.readers.table import Opener, read_table
 from areno.errors import InputError
 from areno.recipe.schema import Source
@@ -56,8 +56,7 @@ def _is_aside(file: Path) -> bool:
     return file.name.lower().startswith((".", "~$", "readme", "license"))
 
 
-def read_source(source: Source, known: Callable[[Sequence[str]], int]) -> Iterator[Record]:
-    """`known` counts the usable column names among some cells, for finding a table's header."""
+def read_source(source: Source, known: Known) -> Iterator[Record]:
     if source.hub:
         for number, values in enumerate(hub_dataset(source), 1):
             yield Record(_without_fillers(values), source.hub, number)
@@ -73,7 +72,7 @@ def read_source(source: Source, known: Callable[[Sequence[str]], int]) -> Iterat
             yield from read_table(opener, str(path), known)
         else:
             with opener() as file:
-                yield from (read_json if kind == "json" else _read_text)(file, str(path))
+                yield from read_json(file, str(path), known) if kind == "json" else _read_text(file, str(path))
 
 
 def _sniff(path: Path) -> str:
@@ -87,7 +86,7 @@ def _sniff(path: Path) -> str:
     raise InputError(f"{path}: not a known kind of data file ({', '.join(FORMATS)}). {remedy}".strip())
 
 
-def _kind_of_text(opener: Opener, known: Callable[[Sequence[str]], int]) -> str:
+def _kind_of_text(opener: Opener, known: Known) -> str:
     """Excel saves tab-separated sheets as .txt, and Notepad adds .txt to any name."""
     with opener() as file:
         first = file.readline(1 << 20).strip()

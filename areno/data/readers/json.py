@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from areno.data.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, located
+from areno.data.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Known, Record, located
 from areno.errors import InputError
 from areno.textfile import plain_name
 
@@ -117,7 +117,7 @@ class _Cursor:
         )
 
 
-def read_json(file: TextIO, name: str) -> Iterator[Record]:
+def read_json(file: TextIO, name: str, known: Known) -> Iterator[Record]:
     """Reads objects that follow one another, stand in an array, or stand in the one array of a wrapping object."""
     cursor, first = _Cursor(file, name), True
     while character := cursor.next_character():
@@ -125,7 +125,7 @@ def read_json(file: TextIO, name: str) -> Iterator[Record]:
             yield from _array(cursor)
         else:
             value, end = cursor.peek_value()
-            if first and (start := _wrapped_rows(value, cursor.text, cursor.at, end)):
+            if first and (start := _wrapped_rows(value, cursor.text, cursor.at, end, known)):
                 cursor.move(start)
                 yield from _array(cursor)
                 cursor.move(end)
@@ -163,12 +163,12 @@ def is_message(value: Any) -> bool:
     )
 
 
-def _wrapped_rows(value: Any, text: str, start: int, end: int) -> int | None:
+def _wrapped_rows(value: Any, text: str, start: int, end: int, known: Known) -> int | None:
     """Where the array starts, if the whole file is something like {"version": 1, "data": [rows]}."""
     if not isinstance(value, dict) or text[end:].strip():
         return None
     arrays = [key for key, rows in value.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
-    if len(arrays) != 1 or is_message(value[arrays[0]][0]) or plain_name(arrays[0]) in ("tools", "functions"):
+    if len(arrays) != 1 or is_message(value[arrays[0]][0]) or known([key for key in value if key != arrays[0]]):
         return None
     for match in re.compile(rf'"{re.escape(arrays[0])}"\s*:\s*(?=\[)').finditer(text, start, end):
         if len(decode(text, match.end())[0]) == len(value[arrays[0]]):

@@ -1,6 +1,6 @@
 """A row as its file has it, and the limits that every reader holds it to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -8,8 +8,12 @@ from areno.errors import InputError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
+MAX_MESSAGES = 5000
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several."
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels."
+
+Known = Callable[[Sequence[str]], int]
+"""Counts the names of columns that we could use. That tells a header from a title, and a row from a wrapper."""
 
 
 class Record(NamedTuple):

@@ -2,12 +2,12 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from areno.data.readers.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record
+from areno.data.readers.record import MAX_ROW_CHARACTERS, TOO_LARGE, Known, Record
 from areno.errors import InputError
 from areno.textfile import plain_name
 
@@ -24,8 +24,7 @@ class _Header(NamedTuple):
     dialect: dict[str, Any]
 
 
-def read_table(opener: Opener, name: str, known: Callable[[Sequence[str]], int]) -> Iterator[Record]:
-    """`known` counts the cells that are names of columns we could use, which tells a header from a title."""
+def read_table(opener: Opener, name: str, known: Known) -> Iterator[Record]:
     with opener() as file:
         head = list(islice(_lines(file, name), _LINES_SEARCHED))
     if not (header := _find_header(head, known)):
@@ -70,7 +69,7 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
         yield line.removesuffix("\x1a")
 
 
-def _find_header(head: list[str], known: Callable[[Sequence[str]], int]) -> _Header | None:
+def _find_header(head: list[str], known: Known) -> _Header | None:
     """The first line with the most known names under any delimiter; failing that, the first that has several cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
