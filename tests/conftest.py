@@ -1,6 +1,7 @@
 """Kernels run on the GPU where there is one, and under Triton's interpreter elsewhere."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+sys.modules.setdefault("mamba_ssm", None)  # the truth to test against is transformers' own PyTorch code
 
 settings.register_profile("areno", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("areno")

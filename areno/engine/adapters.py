@@ -33,7 +33,7 @@ def add_lora(
 ) -> PeftModel:
     """Freezes the model and adapts `targets`, each the end of a layer's path. A model on the meta device will do."""
     plugin = plugin_for(model.config)
-    names = _automatic_targets(model) if targets == "auto" else _checked_targets(model, targets)
+    names = automatic_targets(model) if targets == "auto" else _checked_targets(model, targets)
     if experts:
         if plugin is None or not plugin.expert_targets:
             raise InputError(f"lora.experts: areno knows of no experts in a {model.config.model_type} model; remove it")
@@ -83,7 +83,7 @@ def check_adapters(model: nn.Module) -> None:
                 )
 
 
-def _automatic_targets(model: Any) -> list[str]:
+def automatic_targets(model: Any) -> list[str]:
     head, plugin = model.get_output_embeddings(), plugin_for(model.config)
     paths = [
         path for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head

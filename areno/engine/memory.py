@@ -16,7 +16,8 @@ def set_checkpointing(model: Any, mode: bool | Literal["offload"]) -> None:
     if root.is_gradient_checkpointing:
         root.gradient_checkpointing_disable()
     if mode:
-        root.gradient_checkpointing_enable({"use_reentrant": False}, offload=mode == "offload")
+        offload = mode == "offload" and root.device.type != "cpu"
+        root.gradient_checkpointing_enable({"use_reentrant": False}, offload=offload)
         root.disable_input_require_grads()  # only reentrant checkpoints need that, and it costs the first layer's dx
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.engine.probe import precision, quietly, some_tokens
+from areno.engine.probe import precision, quietly, some_tokens, tolerance_for
 from areno.engine.registry import unwrapped
 from areno.engine.scoring import score
 
@@ -40,9 +40,8 @@ def packing_leak(model: Any) -> str | None:
         gradient = torch.autograd.grad(packed.mean(), embeddings[0])[0][0].float().abs()
         with torch.no_grad():
             alone = last_document(ids[:, start:], positions[:, start:])
-    exact = precision(root) == torch.float32
-    if gradient[:start].max() > (1e-5 if exact else 1e-3) * gradient[start:].max():
+    if gradient[:start].max() > (1e-5 if precision(root) == torch.float32 else 1e-3) * gradient[start:].max():
         return "some of its layers carry information from one packed document into the next"
-    if (packed - alone).abs().mean() > (1e-3 if exact else 0.05) * alone.std():
+    if (packed - alone).abs().mean() > tolerance_for(root) / 2 * alone.std():
         return "a packed document does not give the result that it gives alone"
     return None

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from areno.engine.plan import Plan, make_plan
-from areno.engine.probe import mismatch, precision, quietly, record_calls
+from areno.engine.plan import Plan, class_name, make_plan
+from areno.engine.probe import mismatch, quietly, record_calls, tolerance_for
 from areno.engine.registry import plugin_for, unwrapped
 from areno.layers.attention import Attention
 from areno.layers.backbone import Backbone
@@ -68,7 +68,7 @@ def patch(model: nn.Module) -> Patch:
 
 def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Plan) -> None:
     """Children go first, so each role is tested on top of those below it. The plan is corrected on the way."""
-    calls, dtype = record_calls(root, list(modules.values())), precision(root)
+    calls, tolerance = record_calls(root, list(modules.values())), tolerance_for(root)
     verdicts: dict[tuple[type, Role], str | None] = {}
     for path, role in list(plan.roles.items()):
         module = modules[path]
@@ -76,7 +76,7 @@ def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Pla
             role = replace(role, needs_masks=True)
         kind = (type(module), role)
         if kind not in verdicts and module in calls:
-            verdicts[kind] = mismatch(module, role, calls[module], dtype)
+            verdicts[kind] = mismatch(module, role, calls[module], tolerance)
         if reason := verdicts.get(kind):
             del plan.roles[path]
             plan.skipped[path] = reason
@@ -88,7 +88,7 @@ def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Pla
 def _leaves_attention_to_transformers(root: Any) -> bool:
     plugin = plugin_for(root.config)
     assert plugin is not None
-    attention = [module for module in root.modules() if isinstance(plugin.roles.get(type(module).__name__), Attention)]
+    attention = [module for module in root.modules() if isinstance(plugin.roles.get(class_name(module)), Attention)]
     return any(role_of(module) is None for module in attention)
 
 

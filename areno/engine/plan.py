@@ -1,6 +1,5 @@
 """Which module would play which role. Reads no weights, so a model on the meta device will do."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,5 +55,5 @@ def _objection(module: Any, role: Role) -> str | None:
         return f"it is not built as the plugin expects: {error}"
 
 
-def _children_first(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return iter(sorted(model.named_modules(), key=lambda item: -len(item[0].split(".")) if item[0] else 0))
+def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return sorted(model.named_modules(), key=lambda item: item[0].count(".") + bool(item[0]), reverse=True)

@@ -43,6 +43,12 @@ def precision(model: nn.Module) -> torch.dtype:
     return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), torch.float32)
 
 
+def tolerance_for(model: nn.Module) -> float:
+    """The relative error that rounding alone can cause, TF32's included. A wrong formula is off by far more."""
+    by_dtype = {torch.float8_e4m3fn: 0.3, torch.bfloat16: 0.1, torch.float16: 0.02}
+    return max(by_dtype.get(parameter.dtype, 5e-3) for parameter in model.parameters())
+
+
 def some_tokens(model: Any, count: int) -> Tensor:
     """[1, count], the same every time. The low ids are the common tokens, whose embeddings have been trained."""
     ids = torch.randint(min(model.config.get_text_config().vocab_size, 4096), (1, count), generator=_seeded())
@@ -67,7 +73,7 @@ def record_calls(model: Any, modules: list[nn.Module]) -> dict[nn.Module, Call]:
     return calls
 
 
-def mismatch(module: nn.Module, role: Role, call: Call, dtype: torch.dtype) -> str | None:
+def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float) -> str | None:
     """How the role departs from the module's own forward, if it does."""
     parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
     parameters = dict(list(parameters.items())[-PARAMETERS:])
@@ -79,8 +85,6 @@ def mismatch(module: nn.Module, role: Role, call: Call, dtype: torch.dtype) -> s
         return f"it is not built as the plugin expects: {type(error).__name__}: {error}"
     finally:
         module.training = False
-    # Half precision rounds too coarsely for more, and TF32 may be on. A wrong formula is off by far more than this.
-    tolerance = {torch.bfloat16: 0.1, torch.float16: 0.02}.get(dtype, 5e-3)
     # Some gradients are zero but for rounding, such as that of a key's bias.
     floor = 0.02 * max([float(x.float().norm()) for name, x in expected.items() if name in parameters], default=0)
     for name, truth in expected.items():

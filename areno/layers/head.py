@@ -15,7 +15,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from areno.layers.backbone import Positions, by_name
 from areno.layers.linear import is_plain_linear
-from areno.layers.role import Role, has_cache, stock
+from areno.layers.role import Role, has_cache, role_of, stock
 from areno.ops.backend import compute_dtype, widen
 from areno.ops.logprobs import linear_logprobs
 from areno.ops.logprobs.chunked import chunks
@@ -42,7 +42,7 @@ class Head(Role):
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs = by_name(module, args, kwargs)
         if not _wants_only_the_loss(module, kwargs):
-            return stock(module)(**_with_positions_kept(module, kwargs))
+            return stock(module)(**_with_positions_kept(module, self.backbone, kwargs))
         labels, targets = kwargs.pop("labels"), kwargs.pop("shift_labels", None)
         count = kwargs.pop("num_items_in_batch", None)
         targets = (F.pad(labels[..., 1:], (0, 1), value=IGNORED) if targets is None else targets).flatten()
@@ -102,9 +102,10 @@ def _wants_only_the_loss(module: Any, kwargs: dict[str, Any]) -> bool:
     return module.training and kwargs.get("labels") is not None and plain and usual_loss and not as_tuple
 
 
-def _with_positions_kept(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _with_positions_kept(module: Any, backbone: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     packed = kwargs.get("position_ids") is not None and kwargs.get("attention_mask") is None
-    if packed and "position_ids" not in inspect.signature(type(module).forward).parameters:
+    dropped = packed and "position_ids" not in inspect.signature(type(module).forward).parameters
+    if dropped and role_of(module.get_submodule(backbone)) is not None:
         return {**kwargs, "attention_mask": Positions(kwargs["position_ids"])}
     return kwargs
 

@@ -36,7 +36,7 @@ class Work:
 
 
 WORKS = {
-    "1b": Work("llama-1b", 4, "floor,areno,areno-packed,unsloth,compile,liger,stock"),
+    "1b": Work("llama-1b", 4, "floor,areno,areno-packed,areno-streams,unsloth,compile,liger,stock"),
     "8b": Work("llama-8b", 2, "floor,areno,areno-fp8,unsloth,compile,liger"),
     "1b-full": Work("llama-1b", 4, "areno,liger", lora=False),
     "8b-16k": Work("llama-8b", 1, "areno-offload", length=16384, checkpointing=True, cap_gb=24),
@@ -86,8 +86,11 @@ def base_model(work: Work) -> Any:
 
 def areno_model(work: Work, variant: str) -> Any:
     from areno import engine
+    from areno.train.streams import add_streams
 
     model = engine.add_lora(base_model(work)) if work.lora else base_model(work)
+    if variant == "streams":
+        add_streams(model, 4)
     if variant == "fp8":
         engine.quantize_fp8(model)
     engine.set_checkpointing(model, "offload" if variant == "offload" else work.checkpointing)

@@ -1,0 +1,69 @@
+"""Compiles the kernels for a GPU that is not here, and prints the shared memory of each. Takes a compute capability.
+
+The interpreter accepts code that the compiler refuses, and knows no limits. This runs in a process of its own because
+Triton chooses between the two on import.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from areno.ops import backend
+
+CAPABILITY = int(sys.argv[1])
+TARGET = GPUTarget("cuda", CAPABILITY, 32)
+
+
+def compile_instead(kernel, *args, grid, warmup, **kwargs):
+    compiler = triton.compiler.make_backend(TARGET)
+    bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
+    options, *source = kernel._pack_args(compiler, kwargs, *bind(*args, **kwargs))
+    compiled = triton.compile(triton.compiler.ASTSource(kernel, *source), target=TARGET, options=vars(options))
+    print(json.dumps([kernel.__name__, compiled.metadata.shared]))
+
+
+def draw(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def both_ways(outputs):
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+
+
+def main():
+    JITFunction.run = compile_instead
+    stand_ins = SimpleNamespace(use_triton=lambda x: True, has_large_shared_memory=lambda x: CAPABILITY >= 90)
+    for module in [module for name, module in sys.modules.items() if name.startswith(backend.__package__)]:
+        vars(module).update({name: value for name, value in vars(stand_ins).items() if hasattr(module, name)})
+
+    from areno import ops
+    from areno.ops.attention import Documents, causal_attention
+    from areno.ops.frozen.dense import Dense
+    from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_mlp
+    from areno.ops.rotary import HeadNorm, split_and_rope
+
+    def projection(width, *heights, dtype):
+        rank = LARGEST_FUSED_RANK // len(heights)
+        adapters = tuple(Adapter(draw(rank, width), draw(height, rank), 2.0) for height in heights)
+        return Projection(Dense((draw(sum(heights), width, dtype=dtype).detach(),)), adapters)
+
+    documents, table = Documents.from_positions(torch.arange(8)[None]), draw(8, 128).detach()
+    for dim, dtype in [(64, torch.bfloat16), (128, torch.bfloat16), (256, torch.bfloat16), (256, torch.float32)]:
+        both_ways(causal_attention(*(draw(1, 8, 2, dim, dtype=dtype) for _ in "qkv"), documents, scale=0.1))
+    for dtype in (torch.bfloat16, torch.float32):
+        projections = projection(64, 256, 256, dtype=dtype), projection(256, 64, dtype=dtype)
+        both_ways(lora_mlp(draw(8, 64, dtype=dtype), *projections, Gate("silu")))
+    both_ways(ops.gelu(ops.gelu_tanh_and_mul(draw(8, 2048))))
+    both_ways(ops.rms_norm(draw(8, 8192), draw(8192), residual=draw(8, 8192)))
+    both_ways(split_and_rope(draw(8, 8, 128), table, table, 2, HeadNorm(draw(128), draw(128), 1e-6, 0.0)))
+    both_ways(ops.linear_logprobs(draw(8, 16), draw(128256, 16).detach(), torch.arange(8), softcap=30.0))
+
+
+if __name__ == "__main__":
+    main()
