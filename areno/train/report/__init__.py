@@ -36,7 +36,7 @@ def write_report(runs: Sequence[Path], to: Path) -> None:
         charts=_charts(curves),
         frame=chart,
         samples=_samples(folders),
-        data=_side_by_side([record.get("data", {}) for record in records]),
+        data=_side_by_side([_data(record["data"]) for record in records]),
         fused=_side_by_side([_fused(record.get("patch") or {}) for record in records]),
         differences={key: values for key, values in recipes.items() if any(value != values[0] for value in values)},
         recipes=recipes,
@@ -86,6 +86,25 @@ def _results(folder: RunFolder, curves: Curves) -> dict[str, Any]:
     if record.get("peak_memory"):
         results["Peak memory"] = f"{record['peak_memory'] / 2**30:.1f} GiB"
     return results
+
+
+def _data(summary: Mapping[str, Any]) -> dict[str, str]:
+    rows = {}
+    for name, title in (("train", "Training"), ("eval", "Held out")):
+        if not (split := summary[name]):
+            continue
+        rows[title] = (
+            f"{split['rows']:,} rows, {split['tokens']:,} tokens, of which {split['trained_tokens']:,} count for the loss"
+        )
+        rows[f"{title}: files"] = "\n".join(file for source in split["sources"] for file in source["files"][:5])
+        bins = (f"{part['rows']:,} of {part['from']}–{part['to']}" for part in split["histogram"] if part["rows"])
+        rows[f"{title}: rows by tokens"] = f"{', '.join(bins)}; the longest has {split['longest']:,}"
+        rows[f"{title}: duplicates"] = f"{split['duplicates'] or ''}"
+        for kind, label in (("dropped", "dropped, "), ("notes", "")):
+            for reason, tally in split[kind].items():
+                rows[f"{title}: {label}{reason}"] = f"{tally['count']:,}, first at {tally['first'][0]}"
+    rows["Held out, but also trained on"] = f"{(summary['overlap'] or {}).get('rows') or ''}"
+    return {label: text for label, text in rows.items() if text}
 
 
 def _fused(patch: Mapping[str, Mapping[str, str]]) -> dict[str, int]:

@@ -1,0 +1,81 @@
+"""`areno doctor`."""
+
+import os
+import platform
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+
+import typer
+
+from areno import __version__
+
+LIBRARIES = ("torch", "triton", "transformers", "peft", "accelerate")
+EXTRAS = ("bitsandbytes", "datasets", "tensorboard", "wandb", "gguf")
+
+
+def doctor() -> None:
+    """Report versions and devices, and check each kernel."""
+    own = [("areno", __version__), ("python", f"{platform.python_version()} on {platform.platform()}")]
+    _section("Versions", own + [(name, _version(name)) for name in LIBRARIES])
+    _section("\nOptional", [*((name, _version(name)) for name in EXTRAS), ("llama.cpp", _converter())])
+
+    import torch
+
+    from areno.ops.backend import use_triton
+    from areno.ops.self_check import self_check
+    from areno.recipe.schema import Model
+    from areno.train.load import compute_dtype
+
+    _section("\nDevices", list(_devices()))
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    dtype = compute_dtype(Model(name="any"), device)
+    try:
+        path = "Triton kernels" if use_triton(torch.empty(0, device=device)) else "PyTorch ops (kernels need a GPU)"
+    except (ValueError, RuntimeError) as error:
+        print(f"\n{error}")
+        raise typer.Exit(1) from None
+
+    print(f"\n{path} on {device.type} in {str(dtype).removeprefix('torch.')}: relative error against float64")
+    failed = False
+    for finding in self_check(device, dtype):
+        _section(None, [(finding.op, f"{finding.error:.0e}  {finding.failure or 'ok'}")])
+        failed |= finding.failure is not None
+    if failed:
+        print("\nSome ops do not work here. With ARENO_BACKEND=torch, areno trains without its kernels.")
+        raise typer.Exit(1)
+
+
+def _section(title: str | None, rows: list[tuple[str, str]]) -> None:
+    if title:
+        print(title)
+    for name, value in rows:
+        print(f"  {name:19}{value}", flush=True)
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def _converter() -> str:
+    from areno.export.llama_cpp import CONVERTER, LlamaCpp
+
+    return str(LlamaCpp.at(None).converter or f"{CONVERTER} is not on PATH")
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    import psutil
+    import torch
+
+    memory = psutil.virtual_memory()
+    yield "cpu", f"{os.cpu_count()} cores, {memory.available / 2**30:.1f} of {memory.total / 2**30:.1f} GiB free"
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        yield f"cuda:{index}", f"{gpu.name}, {gpu.total_memory / 2**30:.1f} GiB, capability {gpu.major}.{gpu.minor}"
+    if torch.backends.mps.is_available():
+        yield "mps", "Apple GPU"
+    elif not torch.cuda.is_available():
+        built = torch.version.cuda or torch.version.hip
+        yield "gpu", f"none found by this torch, which is built for {built}" if built else "this torch is for CPUs only"

@@ -1,0 +1,35 @@
+"""`areno export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A finished run's folder.")],
+    to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to make.")],
+    form: Annotated[
+        Literal["merged", "adapter", "gguf"],
+        typer.Option("--format", help="A transformers model, a PEFT adapter, or a file for llama.cpp and Ollama."),
+    ] = "merged",
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(help="Of the stored weights. [default: that of training; float16 for gguf]"),
+    ] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="TYPE", help="For gguf: Q8_0, Q4_K_M and so on.")] = None,
+    llama_cpp: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For gguf: llama.cpp's folder, if its tools are not on PATH.")
+    ] = None,
+) -> None:
+    """Write a model that other tools load."""
+    from areno.export import ExportError
+    from areno.export import export as export_run
+
+    try:
+        export_run(run, to, form, dtype=dtype, quantize=quantize, llama_cpp=llama_cpp)
+    except ExportError as error:
+        print(f"error: {error}. Nothing was exported", file=sys.stderr)
+        raise typer.Exit(1) from None
+    print(to / "model.gguf" if form == "gguf" else to)

@@ -1,0 +1,94 @@
+"""A run's result, in a form that other tools load. Each form is read back and compared before it gets its name.
+
+merged    a transformers model (fidelity, card)
+adapter   a PEFT adapter
+gguf      the merged model for llama.cpp and Ollama (llama_cpp, modelfile)
+"""
+
+import logging
+from pathlib import Path
+from typing import Literal
+
+from areno.errors import InputError
+from areno.train import atomic
+from areno.train.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class ExportError(RuntimeError):
+    """What was written is not the trained model, so it was discarded."""
+
+
+def export(
+    run: str | Path,
+    to: str | Path,
+    form: Literal["merged", "adapter", "gguf"] = "merged",
+    *,
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    quantize: str | None = None,
+    llama_cpp: Path | None = None,
+) -> None:
+    """Writes the folder `to`, whole or not at all.
+
+    Args:
+        dtype: Of the stored weights. The default is the one that the run computed in, and float16 for gguf.
+        quantize: For gguf, a type that llama-quantize knows, such as Q4_K_M.
+        llama_cpp: For gguf, where llama.cpp's tools are, if not on PATH.
+    """
+    folder, target = RunFolder.open(run), Path(to).resolve()
+    _check_form(folder, form)
+    if form != "gguf" and (quantize or llama_cpp):
+        raise InputError("--quantize and --llama-cpp belong to --format gguf")
+    if form == "adapter" and dtype:
+        raise InputError("an adapter is always stored in float32; leave out --dtype")
+    _check_target(target)
+
+    from areno.export.llama_cpp import LlamaCpp
+
+    tools = LlamaCpp.find(llama_cpp, quantize) if form == "gguf" else None  # before the slow imports
+
+    from areno.export.adapter import write_adapter
+    from areno.export.card import write_card
+    from areno.export.gguf import write_gguf
+    from areno.export.merged import write_merged
+    from areno.train.load import quiet_transformers
+    from areno.train.subject import Subject
+
+    subject = Subject(folder.recipe, folder)
+    with atomic.writing(target) as draft, quiet_transformers():
+        draft.mkdir()
+        if tools:
+            error = write_gguf(subject, draft, tools, dtype or "float16", quantize)
+        elif form == "merged":
+            error = write_merged(subject, draft, dtype or folder.record["dtype"]).error
+        else:
+            error = write_adapter(subject, draft)
+        write_card(folder, draft, form, target.name)
+    if error is not None:
+        log.info("read back: its logits differ from the trained model's by %.1e of their spread", error)
+
+
+def _check_form(run: RunFolder, form: str) -> None:
+    recipe = run.recipe
+    if recipe.model.hyper_connections:
+        raise InputError(
+            f"{run.path} was trained with added hyper-connection streams. Other tools would load its weights without "
+            "the mixing and compute another function. Use it with `areno.load`, `areno chat` or `areno eval`"
+        )
+    if form == "adapter" and not recipe.lora:
+        raise InputError(f"{run.path} trained all weights, so it has no adapter. Use --format merged")
+    if form == "adapter" and recipe.model.init == "random":
+        raise InputError(f"{run.path} started from random weights, which no one else can load. Use --format merged")
+
+
+def _check_target(target: Path) -> None:
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{target} already exists, and an export never replaces files. Name a new folder")
+        if target == Path.cwd():
+            raise InputError("--to names the working directory. Name a new folder")
+        atomic.aside(target).mkdir(parents=True, exist_ok=True)
+        atomic.discard(atomic.aside(target))
+    except OSError as error:
+        raise InputError(f"--to: cannot write {target}: {error.strerror}") from error

@@ -1,0 +1,24 @@
+"""The model card. It is made to be published, so it names no local path and quotes no row."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from areno.train.folder import RunFolder
+
+
+def write_card(run: RunFolder, folder: Path, form: str, name: str) -> None:
+    recipe, record = run.recipe, run.record
+    base = Path(recipe.model.name)
+    evaluations = [line["eval_loss"] for line in run.metrics() if line.get("eval_loss") is not None]
+    templates = Environment(loader=PackageLoader("areno.export", "."), undefined=StrictUndefined, trim_blocks=True)
+    card = templates.get_template("card.jinja").render(
+        name=name,
+        form=form,
+        recipe=recipe,
+        record=record,
+        base=base.name if base.is_absolute() else recipe.model.name,
+        on_hub=not base.is_absolute() and recipe.model.init == "pretrained",
+        evaluations=evaluations,
+    )
+    (folder / "README.md").write_text(card + "\n", encoding="utf-8")

@@ -1,0 +1,107 @@
+"""Each op, as it runs on this machine, beside its reference in float64: what `areno doctor` reports."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from areno import ops
+from areno.ops import mhc
+from areno.ops.activation import Gate
+from areno.ops.attention import causal_attention
+from areno.ops.attention.documents import Documents
+from areno.ops.frozen.dense import Dense
+from areno.ops.lora import Projection, lora_mlp
+from areno.ops.lora.adapters import Adapter
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+"""Of the relative error: a few roundings' worth. A miscompiled kernel is off by about 1."""
+
+LENGTH = 80
+
+
+class Finding(NamedTuple):
+    op: str
+    error: float
+    """The largest relative error among the output and the gradients."""
+    failure: str | None
+
+
+def self_check(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+    for name, (function, *shapes) in CASES.items():
+        seeded = torch.Generator().manual_seed(0)
+        inputs = [torch.randn(shape, generator=seeded).to(dtype) for shape in shapes]
+        try:
+            found = _results(function, [x.to(device) for x in inputs])
+            truths = _results(function, [x.double() for x in inputs])  # float64 always takes the reference
+        except Exception as crash:  # whatever a compiler or a driver raises is the very thing to report
+            yield Finding(name, torch.nan, f"{type(crash).__name__}: {crash}")
+            continue
+        errors = [(x - truth).norm() / truth.norm() for x, truth in zip(found, truths, strict=True)]
+        error = torch.stack(errors).max().item()
+        yield Finding(name, error, None if error <= TOLERANCE[dtype] else "differs from its reference")
+
+
+def _results(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    output = function(*inputs)
+    upstream = torch.randint(-64, 65, output.shape, generator=torch.Generator().manual_seed(1)) / 32
+    gradients = torch.autograd.grad(output, inputs, upstream.to(output))
+    return [x.detach().cpu().double() for x in (output, *gradients)]
+
+
+def _documents(x: Tensor) -> Documents:
+    """Two to a row, with a border that falls inside a tile."""
+    return Documents.from_positions(torch.arange(LENGTH, device=x.device)[None] % 50)
+
+
+def _rope(x: Tensor) -> Tensor:
+    angles = torch.linspace(0, 9, LENGTH * 32).view(LENGTH, 32).repeat(1, 2)
+    return ops.rope(x, angles.cos().to(x), angles.sin().to(x))
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return causal_attention(q, k, v, _documents(q), scale=1 / 8)
+
+
+def _lora_mlp(x: Tensor, *matrices: Tensor) -> Tensor:
+    frozen = (torch.randn(192, 64, generator=torch.Generator().manual_seed(2)) / 8).to(x).split(64)
+    adapters = tuple(Adapter(a / 8, b / 4, 0.5) for a, b in zip(matrices[::2], matrices[1::2], strict=True))
+    gate_up, down = Projection(Dense(frozen[:2]), adapters[:2]), Projection(Dense(frozen[2:]), adapters[2:])
+    return lora_mlp(x, gate_up, down, Gate("silu"))
+
+
+def _logprobs(hidden: Tensor, weight: Tensor) -> Tensor:
+    return ops.linear_logprobs(hidden, weight / 8, torch.arange(LENGTH, device=hidden.device) * 7)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return ops.causal_conv1d(x, weight, bias, seq_idx=_documents(x).seq_idx)
+
+
+def _ssd(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor) -> Tensor:
+    return ops.ssd(x, dt - 2, -A.abs(), B, C, D=D, dt_softplus=True, seq_idx=_documents(x).seq_idx)
+
+
+def _hyper_connection(X: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Tensor:
+    u, post, comb = mhc.pre(X, fn / 16, scale, base)
+    return mhc.post(u, X, post, comb)
+
+
+_ROWS = (LENGTH, 128)
+
+CASES: dict[str, tuple] = {
+    **{name: (getattr(ops, name), _ROWS) for name in ("silu", "sigmoid", "softplus", "gelu")},
+    **{name: (getattr(ops, name), _ROWS) for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")},
+    "rms_norm": (ops.rms_norm, _ROWS, (128,)),
+    "rope": (_rope, (LENGTH, 2, 64)),
+    "causal_attention": (_attention, (1, LENGTH, 2, 64), (1, LENGTH, 1, 64), (1, LENGTH, 1, 64)),
+    "lora_mlp": (_lora_mlp, (LENGTH, 64), *[(16, 64), (64, 16)] * 3),
+    "linear_logprobs": (_logprobs, (LENGTH, 64), (1000, 64)),
+    "causal_conv1d": (_convolution, (1, LENGTH, 64), (64, 4), (64,)),
+    "gated_rms_norm": (ops.gated_rms_norm, _ROWS, _ROWS, (128,)),
+    "ssd": (_ssd, (1, LENGTH, 2, 32), (1, LENGTH, 2), (2,), (1, LENGTH, 1, 32), (1, LENGTH, 1, 32), (2,)),
+    "mhc": (_hyper_connection, (32, 4, 64), (24, 256), (3,), (24,)),
+}
+"""A function, and the shapes of its arguments."""
