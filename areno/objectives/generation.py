@@ -63,6 +63,7 @@ def generate(
     written: dict[int, list[int]] = {}
     with _decoding(base), replaying(base) if replay else nullcontext():
         while batch := waiting[len(written) : len(written) + batch_size]:
+            batch = batch[: _room(base.config.get_text_config(), [len(prompts[index]) for index in batch])]
             try:
                 written.update(zip(batch, complete(batch), strict=True))
             except torch.OutOfMemoryError:
@@ -88,6 +89,15 @@ class _SeededSampler:
 def _uniform(seed: int, steps: int) -> Tensor:
     # One spare draw: `generate` may run a step ahead of its stop check.
     return 1 - torch.rand(steps + 1, generator=torch.Generator().manual_seed(seed))
+
+
+def _room(config: Any, lengths: list[int]) -> int:
+    """How many of these prompts, the longest first, transformers can complete together without changing any."""
+    if getattr(config, "mamba_rms_norm", False):
+        return 1  # in 5.17, Falcon-H1's gated norm mixes up the rows of a one-token step
+    if any("compressed" in kind for kind in getattr(config, "layer_types", None) or ()):
+        return lengths.count(lengths[0])  # padding would move the borders of DeepSeek-V4's compressed blocks
+    return len(lengths)
 
 
 def _pad_left(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from areno.engine.conformance import tiny_model
 from areno.objectives import generation
 from areno.objectives.generation import generate
 from tests import tiny
@@ -88,3 +89,10 @@ def test_the_static_cache_and_cuda_graphs_change_no_token(device, monkeypatch, m
         monkeypatch.setattr(generation, "can_replay", lambda model: True)
     assert generation.can_replay(model)
     assert generate(model, PROMPTS, **options) == expected
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "falcon_h1", "bamba", "qwen3_next"])
+def test_other_prompts_in_the_batch_change_no_token(model_type):
+    model, options = tiny_model(model_type), {"stop_ids": (), "max_new_tokens": 4}
+    prompts = [list(range(3, 3 + length)) for length in (6, 11, 6)]
+    assert generate(model, prompts, **options) == generate(model, prompts, batch_size=1, **options)
