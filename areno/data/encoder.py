@@ -22,7 +22,6 @@ from areno.errors import InputError
 # These belong to what the assistant says, and templates look for them in its messages.
 _REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
 
-
 Span = tuple[int, int]
 
 
@@ -118,7 +117,10 @@ class Encoder:
         return Text(text, notes=notes, is_document=True)
 
     def encode(self, texts: Sequence[Text], longest: float = math.inf) -> list[TokenSequence]:
-        """Tokenizes in one batch. A token is trained if any of its characters is. Beyond `longest`, no turn is."""
+        """Tokenizes in one batch. A token is trained if any of its characters is.
+
+        A conversation of more than `longest` tokens gets no mask: pass it only to drop such rows.
+        """
         sequences = []
         for text, (ids, encoding) in zip(texts, self._control.tokenize([text.text for text in texts]), strict=True):
             if text.is_document:

@@ -41,10 +41,9 @@ class Outcome:
 
 
 def encode_samples(samples: Iterable[Sample], encoder: Encoder, policy: Policy) -> Iterator[Outcome]:
+    longest_kept = math.inf if policy.overlong in ("truncate", "split") else policy.max_length
     for batch in _rendered_batches(samples, encoder, policy):
-        sequences = iter(
-            _encode(batch, encoder, math.inf if policy.overlong in ("truncate", "split") else policy.max_length)
-        )
+        sequences = iter(_encode(batch, encoder, longest_kept))
         for outcome, texts in batch:
             if not outcome.dropped:
                 with located(outcome.sample.where):

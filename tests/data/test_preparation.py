@@ -172,6 +172,19 @@ def test_weights_repeat_and_sample_rows_after_some_are_held_out(prepared):
     assert prepared(pairs(4), sources, "data.eval=0.5").summary["overlap"]["rows"] == 0
 
 
+def test_a_hub_data_set_goes_through_the_datasets_package(prepared, encodings, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (tmp_path / "set").mkdir()
+    tiny.write_jsonl("set/train.jsonl", pairs(3))
+    for count in (2, 3, 2):
+        assert prepared(None, f"data.train={{hub: set, split: 'train[:{count}]'}}").hash == prepared(pairs(count)).hash
+    assert len(encodings) == 4
+    with pytest.raises(InputError, match="set: this hub data set cannot be loaded"):
+        prepared(None, "data.train={hub: set, split: other}")
+
+
 def test_the_hash_follows_the_tokens_and_not_the_file(prepared, tmp_path):
     first = prepared(pairs(2)).hash
     (tmp_path / "sheet.csv").write_text("My rows\nQuestion;Answer\nq0;yes\n\nq1;yes\n")

@@ -97,17 +97,6 @@ def test_one_column_needs_no_quotes_and_a_row_is_not_taken_for_the_header(tmp_pa
     ]
 
 
-def test_a_hub_data_set_goes_through_the_datasets_package(tmp_path):
-    datasets = pytest.importorskip("datasets")
-    (tmp_path / "set").mkdir()
-    parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "set" / "train.parquet")
-    recipe = load_recipe({"model": "any", "data": {"train": {"hub": str(tmp_path / "set"), "split": "train[:2]"}}})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-        patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-        assert pairs(samples(recipe, "train")) == PAIRS[:2]
-
-
 @pytest.mark.parametrize(
     ("name", "lines"), [("title.csv", [5, 7, 8]), ("bom.jsonl", [1, 3, 5]), ("array.json", [2, 6, 10])]
 )

@@ -1,7 +1,7 @@
 """From a recipe's source to records, one row at a time and with no value retyped."""
 
 import glob
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path

@@ -79,8 +79,8 @@ def _find_header(head: list[str], known: Known) -> _Header | None:
             continue
         for delimiter in declared[1] if declared else _DELIMITERS:
             padded = text.count(f"{delimiter} ") == text.count(delimiter) > 0
-            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded, "strict": True}
-            names = [cell.strip() for cell in next(csv.reader([text], **dialect | {"strict": False}), [])]
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded}
+            names = [cell.strip() for cell in next(csv.reader([text], **dialect), [])]
             while names and not names[-1]:
                 names.pop()
             if delimiter not in text:  # one column, in which spreadsheets leave other delimiters unquoted
@@ -98,7 +98,7 @@ def _find_header(head: list[str], known: Known) -> _Header | None:
 
 
 def _rows(file: TextIO, name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(islice(_lines(file, name), header.line, None), **header.dialect)
+    reader = csv.reader(islice(_lines(file, name), header.line, None), strict=True, **header.dialect)
     line = header.line + 1
     try:
         for cells in reader:
