@@ -12,6 +12,7 @@ from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
 from areno.errors import InputError
 from areno.train.streams import FILE, add_streams, load_streams, save_streams
 from tests import tiny
+from tests.cli.shell import areno as shell
 
 
 def some_model(model_type):
@@ -134,3 +135,21 @@ def test_models_that_cannot_take_streams_are_refused():
     patch(model := tiny_model("llama"))
     with pytest.raises(InputError, match="before the model is patched"):
         add_streams(model, 4)
+
+
+@pytest.mark.parametrize(("lora", "init"), [({}, "pretrained"), (False, "pretrained"), (False, "random")])
+def test_a_run_trains_saves_and_loads_its_streams(tmp_path, lora, init):
+    model = {"hyper_connections": {"streams": 4}, "init": init}
+    run = areno.train(tiny.recipe(tmp_path, model=model, lora=lora, train={"steps": 3}))
+    losses = tiny.metrics(run, "eval_loss")
+    assert losses[-1] < losses[0]
+
+    tuned, started = mixing(areno.load(run)), mixing(areno.load(run, tuned=False))
+    assert tuned and all(not torch.equal(x, y) for x, y in zip(tuned.values(), started.values(), strict=True))
+    source = {"adapter" if lora is not False else "name": str(run / "final"), "init": "pretrained"}
+    again = tiny.recipe(tmp_path, model=model | source, lora=lora, train={"steps": 1}, output=str(tmp_path / "again"))
+    assert tiny.metrics(areno.train(again), "eval_loss")[0] == pytest.approx(losses[-1], abs=1e-5)
+
+    status, _, message = shell("export", run, "--to", tmp_path / "exported")
+    assert status == 2 and "hyper-connection streams" in message
+    assert not (tmp_path / "exported").exists()
