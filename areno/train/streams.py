@@ -62,7 +62,7 @@ def add_streams(model: Any, streams: int) -> None:
         layer.streams, layer.branches, layer.arguments = streams, branches, _arguments(layer)
         layer.is_first, layer.is_last = index == 0, index == len(layers) - 1
         layer.starts_block = starts_block(index, len(layers))
-        layer.__class__ = with_streams(type(layer))
+        layer.__class__ = with_streams(layer.__class__)
         for name in ("attn_hc", "ffn_hc") if branches else ("layer_hc",):
             layer.add_module(name, Site(streams, width, sites, device).train(layer.training))
             sites += 1

@@ -19,11 +19,10 @@ def pre_backward(
     with torch.enable_grad():
         u, post, comb = reference.pre(streams, fn, scale, base, mixing)
         mixed = None if G is None else reference.mix(streams, comb)
-    pairs = [
-        (y, grad) for y, grad in zip((u, post, comb, mixed), (du, dpost, dcomb, G), strict=True) if grad is not None
-    ]
+    used = [(y, grad) for y, grad in ((u, du), (post, dpost), (comb, dcomb), (mixed, G)) if grad is not None]
+    outputs, grads = zip(*used, strict=True)
     with torch.autocast(X.device.type, enabled=False):
-        return torch.autograd.grad([y for y, _ in pairs], inputs, [grad.to(y.dtype) for y, grad in pairs])
+        return torch.autograd.grad(outputs, inputs, grads)
 
 
 def post_backward(G: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:

@@ -60,7 +60,7 @@ def gradient_kernel(
         if fn is not None:
             x = load_streams(X, t, c, mask, N, C)
             dp_tile = tl.load(dp + t[:, None] * PADDED + k[None, :], live[:, None], 0.0)
-        added = ()
+        added: tl.tuple = ()
         for i in tl.static_range(N):
             dx = tl.zeros((TOKENS, COLUMNS), tl.float32)
             if G is not None:

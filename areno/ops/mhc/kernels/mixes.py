@@ -7,6 +7,8 @@ A launch runs either stage or both, by which tensors it is given. m has up to th
 for each entry of `scale`. With ITERS = 0, comb is left as logits.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -166,7 +168,7 @@ def mixes(
     m: Tensor | None = None,
     scale: Tensor | None = None,
     base: Tensor | None = None,
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
     """(m, rstd, pre, post, comb), from `partials` over `width` columns or from `m`. None for what was not asked."""
     rstd, parts = None, 0
     if partials is not None:
@@ -180,7 +182,7 @@ def mixes(
         partials, m, rstd, scale, base, *made, tokens, parts, n, width, rows, padded(rows), _tile(n), *mixing,
         num_warps=WARPS,
     )  # fmt: skip
-    return m, rstd, *made  # type: ignore[return-value]
+    return m, rstd, *made
 
 
 def mixes_backward(
@@ -194,7 +196,7 @@ def mixes_backward(
     dm: Tensor | None = None,
     rstd: Tensor | None = None,
     X: Tensor | None = None,
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
     """(dp, shrink, dscale, dbase), from the `grads` of pre, post and comb or from `dm`.
 
     dp [..., padded rows] and shrink are what `gradient.py` takes. Without `rstd` and `X`, dp is the gradient of m.
@@ -212,6 +214,6 @@ def mixes_backward(
         mixing.eps, mixing.iters, mixing.post_mult, num_warps=WARPS,
     )  # fmt: skip
     if scale is None or shares is None:
-        return dp, shrink, None, None  # type: ignore[return-value]
+        return dp, shrink, None, None
     total = shares.sum(0)
-    return dp, shrink, total[rows : rows + scale.numel()], total[:rows]  # type: ignore[return-value]
+    return dp, shrink, total[rows : rows + scale.numel()], total[:rows]

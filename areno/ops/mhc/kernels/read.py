@@ -20,7 +20,7 @@ TILING = Tiling(tokens=1, columns=1024, warps=4)
 
 @triton.jit
 def _add_dots(sums: tl.tuple, left: tl.tuple, right: tl.tuple) -> tl.tuple:
-    added = ()
+    added: tl.tuple = ()
     for i in tl.static_range(len(left)):
         for j in tl.static_range(len(right)):
             added += (sums[i * len(right) + j] + fold(left[i].to(tl.float32) * right[j].to(tl.float32)),)

@@ -28,7 +28,7 @@ def _softmax(logits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _iterate(comb: tl.tensor, ITERS: tl.constexpr, EPS: tl.constexpr) -> tl.tuple:
-    divisors = ()
+    divisors: tl.tuple = ()
     for step in tl.static_range(2 * ITERS - 1):
         divisors += (tl.sum(comb, axis=1 + step % 2, keep_dims=True) + EPS,)
         comb /= divisors[step]

@@ -48,7 +48,7 @@ def coefficient(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
 def load_streams(
     X: tl.tensor, t: tl.tensor, c: tl.tensor, mask: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
-    streams = ()
+    streams: tl.tuple = ()
     for i in tl.static_range(N):
         streams += (tl.load(X + (t[:, None] * N + i) * C + c[None, :], mask, 0.0),)
     return streams
@@ -79,7 +79,7 @@ def fold(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    tiles = ()
+    tiles: tl.tuple = ()
     for _ in tl.static_range(COUNT):
         tiles += (tl.zeros((ROWS, COLUMNS), tl.float32),)
     return tiles

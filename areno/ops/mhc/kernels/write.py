@@ -30,7 +30,7 @@ def _pick(pointers: tl.tuple, site: tl.tensor) -> tl.tensor:
 @triton.jit
 def _write_back(x: tl.tuple, y: tl.tensor, post: tl.tensor, comb: tl.tensor, t: tl.tensor, live: tl.tensor) -> tl.tuple:
     N: tl.constexpr = len(x)
-    written = ()
+    written: tl.tuple = ()
     for j in tl.static_range(N):
         mixed = x[j].to(tl.float32) if comb is None else weigh(x, comb + t * N * N + j, N, live)
         mixed += coefficient(post + t * N + j, live) * y.to(tl.float32)
