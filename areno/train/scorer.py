@@ -20,7 +20,7 @@ class Scorer(nn.Module):
     def forward(self, batch: Batch) -> Scores:
         """One log-probability per target; or, in training with `summed`, only their sum."""
         with self.autocast(batch.input_ids.device):
-            return score(
+            scores = score(
                 self.model,
                 batch.input_ids,
                 position_ids=batch.position_ids,
@@ -30,6 +30,7 @@ class Scorer(nn.Module):
                 summed=self.summed and self.training,
                 temperature=self.temperature,
             )
+        return scores._replace(logprobs=scores.logprobs.clone())  # FSDP hooks into it, and warns of a view
 
     def autocast(self, device: torch.device) -> torch.autocast:
         """Computes with float32 trainable weights in `dtype`. A cache of their casts would go stale in a CUDA graph."""

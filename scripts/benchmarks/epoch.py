@@ -1,0 +1,194 @@
+"""An epoch of GSM8K, 8 rows a step: `areno train` beside Unsloth's and TRL's own trainers.
+
+    python scripts/benchmarks/epoch.py gsm8k-train.jsonl                         # on a GPU, both shapes
+    python scripts/benchmarks/epoch.py gsm8k-train.jsonl llama-1b:areno,unsloth  # some of it
+    python scripts/benchmarks/epoch.py gsm8k-train.jsonl cpu:areno,trl --steps 6 # SmolLM2-135M-Instruct, float32
+
+On a GPU: random weights at published shapes, in bf16. Everywhere: SmolLM2's chat template, the loss on the answer,
+LoRA of rank 16 on all seven projections, fused AdamW, no checkpointing, no evaluation. Each contender has a process of
+its own, and areno an empty token cache. Rows per second are those after the warm-up. The whole time is the process's:
+imports, loading, tokenizing, compiling and saving included.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+ROWS = 8
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Clock:
+    """Hears of the end of each step. On a GPU it profiles the last steps of the warm-up, and times those after it."""
+
+    def __init__(self, steps: int) -> None:
+        import torch
+
+        self.cuda, self.steps = torch.cuda if torch.cuda.is_available() else None, steps
+        self.warm, self.profiled = (15, 5) if self.cuda else (1, 0)
+        self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if self.cuda else None
+        self.figures = {"paused": 0.0}
+        self.lock = ExitStack()
+
+    def tick(self, step: int) -> None:
+        if step not in (self.warm - self.profiled, self.warm, self.steps):
+            return
+        if self.cuda:
+            self.cuda.synchronize()
+        now = time.perf_counter()
+        if step == self.steps:
+            timed = self.steps - self.warm
+            self.figures["ms"] = 1e3 * (now - self.started) / timed
+            self.figures["cpu ms"] = 1e3 * (time.process_time() - self.cpu_started) / timed
+            self.figures["GiB"] = self.cuda.max_memory_allocated() / 2**30 if self.cuda else 0.0
+            self.lock.close()
+        elif self.profiler:
+            self._profile(self.profiler, start=step < self.warm)
+        self.started, self.cpu_started = time.perf_counter(), time.process_time()
+        self.figures["paused"] += self.started - now
+
+    def _profile(self, profiler: Any, start: bool) -> None:
+        import measure
+
+        if start:
+            self.lock.enter_context(measure.alone())
+            profiler.start()
+        else:
+            profiler.stop()
+            kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+            self.figures["busy"] = sum(event.self_device_time_total for event in kernels) / 1e3 / self.profiled
+
+
+def train_areno(model: str, data: Path, steps: int, output: Path, variant: str) -> Clock:
+    import areno
+    from areno.train.journal import Journal
+
+    clock, add_step = Clock(steps), Journal.add_step
+
+    def add_step_and_tick(journal: Journal, step: int, *arguments: Any) -> None:
+        add_step(journal, step, *arguments)
+        clock.tick(step)
+
+    Journal.add_step = add_step_and_tick  # type: ignore[method-assign,assignment]
+    os.environ["ARENO_CACHE"] = str(output.with_name("cache"))
+    engine = {"": {}, "eager": {"cuda_graphs": False}, "stock": {"patch": False}}[variant]
+    settings = {"steps": steps, "batch_size": ROWS, "samples": 0, "save_every": 0}
+    areno.train({"model": model, "data": str(data), "train": settings, "engine": engine, "output": output})
+    return clock
+
+
+def train_peer(model: str, data: Path, steps: int, output: Path, peer: str, variant: str) -> Clock:
+    if peer == "unsloth":
+        from unsloth import FastLanguageModel  # before the libraries that it patches
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig, get_peft_model
+    from shapes import PROJECTIONS
+    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    clock, on_gpu = Clock(steps), torch.cuda.is_available()
+    dtype, lora = (
+        torch.bfloat16 if on_gpu else torch.float32,
+        {"r": 16, "lora_alpha": 32, "target_modules": PROJECTIONS},
+    )
+    if peer == "unsloth":
+        lean = {"max_seq_length": 1024, "use_gradient_checkpointing": False}
+        base, tokenizer = FastLanguageModel.from_pretrained(model, dtype=dtype, load_in_4bit=False, **lean)
+        adapted = FastLanguageModel.get_peft_model(base, **lora, **lean)
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=dtype), LoraConfig(**lora))
+
+    def example(row: dict[str, str]) -> dict[str, str]:
+        asked = [{"role": "user", "content": row["question"]}]
+        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+        return {"prompt": prompt, "completion": row["answer"] + tokenizer.eos_token}
+
+    class Ticks(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            clock.tick(state.global_step)
+
+    # "rows" takes a step's rows one by one, which pads nothing.
+    at_once = 1 if variant == "rows" else ROWS
+    settings = SFTConfig(
+        str(output), per_device_train_batch_size=at_once, gradient_accumulation_steps=ROWS // at_once, max_steps=steps,
+        bf16=on_gpu, use_cpu=not on_gpu, optim="adamw_torch_fused", gradient_checkpointing=False, learning_rate=2e-4,
+        report_to="none", save_strategy="no", logging_steps=10, disable_tqdm=True,
+    )  # fmt: skip
+    rows = Dataset.from_list([example(json.loads(line)) for line in data.read_text().splitlines()])
+    trainer = SFTTrainer(adapted, settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Ticks()])
+    trainer.train()
+    adapted.save_pretrained(output / "final")
+    return clock
+
+
+def random_model_folder(shape: str, tokenizer: str, folder: Path) -> str:
+    import torch
+    from shapes import random_model
+    from transformers import AutoTokenizer
+
+    random_model(shape).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return str(folder)
+
+
+def work(data: Path, steps: int, model: str, contender: str) -> None:
+    name, _, variant = contender.partition("-")
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch) / "run"
+        if name == "areno":
+            clock = train_areno(model, data, steps, output, variant)
+        else:
+            clock = train_peer(model, data, steps, output, name, variant)
+    print("\n" + json.dumps(clock.figures), flush=True)
+
+
+def table_row(data: Path, steps: int, model: str, contender: str, on_gpu: bool) -> str:
+    command = [sys.executable, __file__, str(data), model, contender, "--steps", str(steps), "--worker"]
+    environment = os.environ if on_gpu else os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    started = time.perf_counter()
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        print(done.stderr[-3000:], file=sys.stderr)
+        return "failed"
+    found = json.loads(done.stdout.splitlines()[-1])
+    whole = time.perf_counter() - started - found["paused"]
+    busy, peak = (f"{found['busy']:.1f}", f"{found['GiB']:.2f}") if on_gpu else (f"{found['cpu ms']:.0f}", "")
+    return f"{1e3 * ROWS / found['ms']:.3g} | {found['ms']:.1f} | {busy} | {peak} | {steps} | {whole:.0f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="GSM8K's training split as JSONL")
+    everything = ["smollm2-135m:areno,areno-eager,unsloth,trl", "llama-1b:areno,areno-eager,unsloth,trl"]
+    parser.add_argument("works", nargs="*", default=everything, metavar="SHAPE:CONTENDER,...")
+    parser.add_argument("--steps", type=int, help="fewer than an epoch's")
+    parser.add_argument("--tokenizer", default=SMOL)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    data = arguments.data.resolve()
+    steps = arguments.steps or -(-len(data.read_text().splitlines()) // ROWS)
+    if arguments.worker:
+        work(data, steps, *arguments.works)
+        return
+    print("| Shape | Contender | rows/s | ms a step | Device busy, ms | Peak GiB | Steps | Whole time, s |")
+    print("| --- " * 8 + "|")
+    for shape, _, contenders in (work.partition(":") for work in arguments.works):
+        with tempfile.TemporaryDirectory() as folder:
+            model = SMOL if shape == "cpu" else random_model_folder(shape, arguments.tokenizer, Path(folder))
+            for contender in contenders.split(","):
+                cells = table_row(data, steps, model, contender, on_gpu=shape != "cpu")
+                print(f"| {shape} | {contender} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
