@@ -48,21 +48,30 @@ def main():
     from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_mlp
     from areno.ops.rotary import HeadNorm, split_and_rope
 
-    def projection(width, *heights, dtype):
-        rank = LARGEST_FUSED_RANK // len(heights)
+    def projection(width, *heights, dtype, rank):
+        rank //= len(heights)
         adapters = tuple(Adapter(draw(rank, width), draw(height, rank), 2.0) for height in heights)
         return Projection(Dense((draw(sum(heights), width, dtype=dtype).detach(),)), adapters)
 
     documents, table = Documents.from_positions(torch.arange(8)[None]), draw(8, 128).detach()
     for dim, dtype in [(64, torch.bfloat16), (128, torch.bfloat16), (256, torch.bfloat16), (256, torch.float32)]:
         both_ways(causal_attention(*(draw(1, 8, 2, dim, dtype=dtype) for _ in "qkv"), documents, scale=0.1))
-    for dtype in (torch.bfloat16, torch.float32):
-        projections = projection(64, 256, 256, dtype=dtype), projection(256, 64, dtype=dtype)
+    for dtype, rank in [
+        (torch.bfloat16, 32),
+        (torch.bfloat16, LARGEST_FUSED_RANK),
+        (torch.float32, LARGEST_FUSED_RANK),
+    ]:
+        projections = projection(64, 256, 256, dtype=dtype, rank=rank), projection(256, 64, dtype=dtype, rank=rank)
         both_ways(lora_mlp(draw(8, 64, dtype=dtype), *projections, Gate("silu")))
     both_ways(ops.gelu(ops.gelu_tanh_and_mul(draw(8, 2048))))
     both_ways(ops.rms_norm(draw(8, 8192), draw(8192), residual=draw(8, 8192)))
     both_ways(split_and_rope(draw(8, 8, 128), table, table, 2, HeadNorm(draw(128), draw(128), 1e-6, 0.0)))
     both_ways(ops.linear_logprobs(draw(8, 16), draw(128256, 16).detach(), torch.arange(8), softcap=30.0))
+    for n, dtype in [(4, torch.bfloat16), (8, torch.float32)]:
+        streams, rows = draw(8, n, 4096, dtype=dtype), n * (n + 2)
+        site = (draw(*shape, dtype=torch.float32) for shape in [(rows, n * 4096), (3,), (rows,)])
+        u, post, comb = ops.mhc.pre(streams, *site, iters=2)
+        both_ways(ops.mhc.post(u, streams, post, comb))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 
 
 @pytest.mark.parametrize(("capability", "shared_memory"), [(86, 99 * 1024), (90, 227 * 1024)], ids=["RTX 3090", "H100"])
-def test_the_dense_kernels_compile_and_fit(capability, shared_memory):
+def test_the_kernels_compile_and_fit(capability, shared_memory):
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability)]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -16,6 +16,7 @@ from areno.ops.device import dot, narrow, store
 # (rows, columns, warps, stages, programs to aim for)
 LARGE_TILES = {"forward": (64, 64, 4, 3, 1056), "backward": (128, 64, 8, 3, 132)}
 SMALL_TILES = {"forward": (32, 64, 4, 2, 1056), "backward": (32, 64, 4, 2, 528)}
+SMALLEST_TILES = {"forward": (16, 32, 4, 2, 1056), "backward": (16, 32, 4, 2, 528)}
 
 
 @triton.jit
@@ -98,8 +99,11 @@ def _gate_backward(
     store(DB1_DA2 + 2 * width * R1 + at_a, tl.trans(da), in_a)
 
 
-def _tiles(x: Tensor) -> dict[str, tuple[int, ...]]:
-    return LARGE_TILES if has_large_shared_memory(x) and x.element_size() == 2 else SMALL_TILES  # type: ignore[return-value]
+def _tiles(t1: Tensor, a2: Tensor, direction: str) -> tuple[int, int, int, int, int]:
+    if t1.element_size() > 2:
+        return SMALLEST_TILES[direction]
+    roomy = has_large_shared_memory(t1) and max(t1.shape[1], len(a2)) <= 32
+    return (LARGE_TILES if roomy else SMALL_TILES)[direction]
 
 
 def _share(tiles: int, across: int, programs: int) -> tuple[int, int]:
@@ -111,7 +115,7 @@ def _share(tiles: int, across: int, programs: int) -> tuple[int, int]:
 def gate_forward(gate_up: Tensor, t1: Tensor, b1: Tensor, a2: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """(h, t2)"""
     (rows, r1), (r2, width) = t1.shape, a2.shape
-    tile_rows, columns, warps, stages, programs = _tiles(t1)["forward"]
+    tile_rows, columns, warps, stages, programs = _tiles(t1, a2, "forward")
     across = ceil_div(rows, tile_rows)
     parts, span = _share(ceil_div(width, columns), across, programs)
     h, t2 = t1.new_empty(rows, width), t1.new_empty(parts, rows, r2)
@@ -126,7 +130,7 @@ def gate_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """(d[gate, up], dt1, db1, da2), from dt2 and the frozen part of dh."""
     (rows, r1), (r2, width) = t1.shape, a2.shape
-    tile_rows, columns, warps, stages, programs = _tiles(t1)["backward"]
+    tile_rows, columns, warps, stages, programs = _tiles(t1, a2, "backward")
     across = ceil_div(width, columns)
     parts, span = _share(ceil_div(rows, tile_rows), across, programs)
     dgate_up, dt1 = t1.new_empty(gate_up.shape), t1.new_empty(across, rows, r1)
