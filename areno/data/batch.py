@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,8 +33,12 @@ class Batch:
     """N without padding."""
 
     def to(self, device: torch.device | str) -> "Batch":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return replace(self, **{name: value.to(device, non_blocking=True) for name, value in tensors.items()})  # type: ignore[arg-type]
+        def moved(tensor: torch.Tensor) -> Any:
+            if tensor.is_cpu and torch.device(device).type == "cuda":
+                return tensor.pin_memory().to(device, non_blocking=True)  # an unpinned copy waits for the GPU's queue
+            return tensor.to(device)
+
+        return replace(self, **{name: moved(value) for name, value in vars(self).items() if torch.is_tensor(value)})
 
 
 def collate(
