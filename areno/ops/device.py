@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -35,8 +36,26 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """eˣ in two instructions. `tl.exp` spends three more on results below 1e-38, which are 0 here."""
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """1 / x for positive x, in a quarter of a division's instructions."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return reciprocal(1 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """tanh in float32. Near 0, where the exponential form cancels, its series takes over."""
     w = x * x
     series = x * (1 + w * (-1 / 3 + w * (2 / 15 + w * (-17 / 315 + w * (62 / 2835)))))
-    return tl.where(w < 0.09, series, 1 - 2 / (1 + tl.exp(2 * x)))
+    return tl.where(w < 0.09, series, 2 * sigmoid(2 * x) - 1)

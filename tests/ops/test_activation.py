@@ -70,6 +70,11 @@ def test_softplus_keeps_its_relative_precision_far_below_zero(backend, device):
     torch.testing.assert_close(ops.softplus(x).double(), x.double().exp().log1p(), rtol=1e-5, atol=0)
 
 
+def test_gelu_is_exact_to_float32_at_every_point(backend, device):
+    x = torch.linspace(-12, 12, 20001, device=device)
+    assert ((ops.gelu(x) - gelu(x.double())).abs() <= 4e-7 * x.abs()).all()
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_nan_is_handed_on(name, backend, device):
     assert CASES[name][0](torch.full((4,), math.nan, device=device)).isnan().all()

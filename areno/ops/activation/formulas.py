@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from areno.ops.device import exp, reciprocal, sigmoid
+
 
 @triton.jit
 def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
@@ -15,13 +17,13 @@ def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.ten
         z = x * (1.5957691216057308 + 0.07135481627260025 * x * x)
         value, slope = _times_sigmoid(x, z, 1.5957691216057308 + 0.21406444881780073 * x * x)
     elif NAME == "gelu":
-        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        value, slope = x * cdf, cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        cdf = _normal_cdf(x)
+        value, slope = x * cdf, cdf + x * 0.3989422804014327 * exp(-0.5 * x * x)
     elif NAME == "sigmoid":
-        value = tl.sigmoid(x)
+        value = sigmoid(x)
         slope = value * (1 - value)
     elif NAME == "softplus":
-        value, slope = _positive_part(x) + _log1p(tl.exp(-tl.abs(x))), tl.sigmoid(x)
+        value, slope = _positive_part(x) + _log1p(exp(-tl.abs(x))), sigmoid(x)
     else:
         tl.static_assert(NAME == "relu2")
         value, slope = _positive_part(x) * _positive_part(x), 2 * _positive_part(x)
@@ -31,8 +33,20 @@ def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.ten
 @triton.jit
 def _times_sigmoid(x: tl.tensor, z: tl.tensor, dz: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """x σ(z) and its derivative by x, given that of z."""
-    s = tl.sigmoid(z)
+    s = sigmoid(z)
     return x * s, s + x * s * (1 - s) * dz
+
+
+@triton.jit
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    """(1 + erf(x / √2)) / 2 to within 2e-7. With `tl.erf` the kernel would be bound by arithmetic, not by memory.
+
+    The polynomial is a minimax fit of log2 Φ(-a) on [0, 6.5], and goes on falling beyond it.
+    """
+    a = tl.abs(x)
+    high = -5.71856103e-4 + a * (-2.01044711e-5 + a * (7.53857603e-6 + a * -4.24446764e-7))
+    tail = tl.exp2(-1 + a * (-1.15111949 + a * (-0.459070181 + a * (-0.0529249907 + a * (7.66647748e-3 + a * high)))))
+    return tl.where(x < 0, tail, 1 - tail)
 
 
 @triton.jit
@@ -43,6 +57,6 @@ def _positive_part(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _log1p(x: tl.tensor) -> tl.tensor:
     """log(1 + x) for x in [0, 1], as the series of 2 atanh(x / (2 + x)): exact for tiny x, and cheaper than a log."""
-    z = x / (2 + x)
+    z = x * reciprocal(2 + x)
     w = z * z
     return 2 * z * (1 + w * (1 / 3 + w * (1 / 5 + w * (1 / 7 + w * (1 / 9 + w * (1 / 11 + w * (1 / 13)))))))

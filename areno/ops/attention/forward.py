@@ -7,8 +7,8 @@ queries see, so a packed row costs the sum of its documents' squared lengths. On
 import triton
 import triton.language as tl
 
-from areno.ops.attention.tiles import LOG2_E, load_head, padded, scores, store_head, visible_keys, walk
-from areno.ops.device import dot, narrow
+from areno.ops.attention.tiles import load_head, padded, scores, store_head, visible_keys, walk
+from areno.ops.device import LOG2_E, dot, narrow
 
 
 @triton.jit(do_not_specialize=["length", "window"])

@@ -3,9 +3,8 @@
 import triton
 import triton.language as tl
 
-from areno.ops.device import dot, store, tanh
+from areno.ops.device import LOG2_E, dot, store, tanh
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 LARGEST_TILE = tl.constexpr(128)
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import power_of_two
-from areno.ops.device import store, tanh
+from areno.ops.device import exp, store, tanh
 from areno.ops.logprobs.reference import IGNORED
 
 BLOCK, WARPS = 32768, 32
@@ -41,7 +41,7 @@ def _pick(
         z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_last"), scale, SOFTCAP)
         z = tl.where(column < vocabulary, z, -float("inf"))
         new_top = tl.maximum(top, tl.max(z))
-        top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top))
+        top, total = new_top, total * exp(top - new_top) + tl.sum(exp(z - new_top))
     tl.store(LOGPROBS + row, tl.where(target == IGNORED, 0.0, chosen - top - tl.log(total)))
 
     if UPSTREAM is not None:
@@ -52,7 +52,7 @@ def _pick(
         for start in range(0, vocabulary, BLOCK):
             column = last - start + tl.arange(0, BLOCK)  # backwards: the end of the row is the freshest in the cache
             z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_first"), scale, SOFTCAP)
-            gradient = tl.where(column == target, upstream, 0.0) - share * tl.exp(z - top)
+            gradient = tl.where(column == target, upstream, 0.0) - share * exp(z - top)
             if SOFTCAP is not None:
                 gradient *= 1 - (z / SOFTCAP) * (z / SOFTCAP)
             store(LOGITS + column, gradient, column < vocabulary)
