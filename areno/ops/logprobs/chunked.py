@@ -97,7 +97,5 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
     """total += alpha · a b, with no rounding to the precision of a and b."""
     if total.dtype == a.dtype or not total.is_cuda:
         total.addmm_(widen(a), widen(b), alpha=alpha)
-    elif torch.compiler.is_compiling():
-        total.add_(torch.mm(a, b, out_dtype=total.dtype), alpha=alpha)
     else:
-        torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
+        total.add_(torch.mm(a, b, out_dtype=total.dtype), alpha=alpha)
