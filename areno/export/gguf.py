@@ -30,7 +30,7 @@ def write_gguf(subject: Subject, folder: Path, tools: LlamaCpp, dtype: str, quan
         error = _compare(subject, tools, converted, written, written.error + HALF_PRECISION)
         if quantize:
             tools.quantize(converted, folder / FILE, quantize)
-            error = error and _compare(subject, tools, folder / FILE, written, torch.inf)
+            error = None if error is None else _compare(subject, tools, folder / FILE, written, torch.inf)
         else:
             converted.rename(folder / FILE)
     (folder / "Modelfile").write_text(modelfile(subject.encoder, FILE), encoding="utf-8")

@@ -10,12 +10,13 @@ from areno.data import Encoder
 from areno.errors import InputError
 from areno.objectives.generation import generate
 from areno.train.samples import room
+from areno.train.scorer import Scorer
 from areno.train.subject import Subject
 
 
 class Chat:
     def __init__(self, subject: Subject, *, system: str | None, temperature: float, max_new_tokens: int) -> None:
-        self.model, self.encoder = subject.load(), subject.encoder
+        self.model, self.encoder, self.dtype = subject.load(), subject.encoder, subject.dtype
         self.temperature, self.max_new_tokens = temperature, max_new_tokens
         self.opening = [{"role": "system", "content": system}] if system else []
         self.history: list[dict[str, str]] = []
@@ -27,15 +28,16 @@ class Chat:
         limit = min(self.max_new_tokens, room(self.model, [prompt]))
         if limit < 1:
             raise InputError(f"the conversation has {len(prompt):,} tokens, which fill the model's context")
-        (completion,) = generate(
-            self.model,
-            [prompt],
-            stop_ids=self.encoder.stop_ids,
-            max_new_tokens=limit,
-            temperature=self.temperature,
-            seeds=[seed],
-            streamer=_Streamer(self.encoder, show),
-        )
+        with Scorer(self.model, self.dtype).autocast(self.model.device):
+            (completion,) = generate(
+                self.model,
+                [prompt],
+                stop_ids=self.encoder.stop_ids,
+                max_new_tokens=limit,
+                temperature=self.temperature,
+                seeds=[seed],
+                streamer=_Streamer(self.encoder, show),
+            )
         self.history += [turn, {"role": "assistant", "content": completion.text(self.encoder.tokenizer)}]
         return not completion.truncated
 
@@ -46,12 +48,15 @@ class _Streamer:
     def __init__(self, encoder: Encoder, show: Callable[[str], None]) -> None:
         self._encoder, self._show = encoder, show
         self._stream: Any = None
+        self._ended = False  # on a GPU, `generate` may run a step past the stop token
 
     def put(self, tokens: Tensor) -> None:
         if self._stream is None:  # the first call brings the prompt
             self._stream = DecodeStream(skip_special_tokens=False)
-        elif (token := int(tokens)) not in self._encoder.stop_ids:
-            self._show(self._stream.step(self._encoder.tokenizer.backend_tokenizer, token) or "")
+        elif self._ended or int(tokens) in self._encoder.stop_ids:
+            self._ended = True
+        else:
+            self._show(self._stream.step(self._encoder.tokenizer.backend_tokenizer, int(tokens)) or "")
 
     def end(self) -> None:
         pass

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from textwrap import shorten
 from typing import Any, Literal, NamedTuple
 
 from areno.data import Encoder, Prepared, Row, prompt_and_answer
@@ -108,4 +107,5 @@ def _decode(encoder: Encoder, ids: list[int]) -> str:
 
 
 def _one_line(text: str) -> str:
-    return shorten("".join(letter if letter.isprintable() else " " for letter in text), 300, placeholder=" …")
+    line = "".join(letter if letter.isprintable() else " " for letter in text)
+    return line if len(line) <= 300 else f"{line[:300]} …"

@@ -93,9 +93,7 @@ def _data(summary: Mapping[str, Any]) -> dict[str, str]:
     for name, title in (("train", "Training"), ("eval", "Held out")):
         if not (split := summary[name]):
             continue
-        rows[title] = (
-            f"{split['rows']:,} rows, {split['tokens']:,} tokens, of which {split['trained_tokens']:,} count for the loss"
-        )
+        rows[title] = f"{split['rows']:,} rows, {split['tokens']:,} tokens, {split['trained_tokens']:,} in the loss"
         rows[f"{title}: files"] = "\n".join(file for source in split["sources"] for file in source["files"][:5])
         bins = (f"{part['rows']:,} of {part['from']}–{part['to']}" for part in split["histogram"] if part["rows"])
         rows[f"{title}: rows by tokens"] = f"{', '.join(bins)}; the longest has {split['longest']:,}"
