@@ -7,12 +7,12 @@ from areno.ops.frozen.fp8 import Fp8, quantize_rows
 from areno.ops.lora import Projection, lora_linear
 
 
-class Fp8Linear(nn.Module):
+class Fp8Linear(nn.Linear):
     scales: Tensor
 
     def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.in_features, self.out_features, self.bias = linear.in_features, linear.out_features, linear.bias
+        super().__init__(linear.in_features, linear.out_features, device="meta")
+        self.bias = linear.bias
         values, scales = quantize_rows(linear.weight.detach())
         self.weight = nn.Parameter(values, requires_grad=False)
         self.register_buffer("scales", scales)
