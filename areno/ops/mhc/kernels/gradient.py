@@ -14,13 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.ops.backend import ceil_div
+from areno.ops.backend import ceil_div, has_large_shared_memory
 from areno.ops.device import dot, narrow, store
 from areno.ops.mhc.kernels.tiles import Tiling, coefficient, load_streams, padded, token_numbers, weigh, zeros
 
-TILING = Tiling(tokens=32, columns=64, warps=4, stages=2)
-SMALL_TILING = Tiling(tokens=16, columns=16, warps=4)
-PROGRAMS = 256
+TILING = Tiling(tokens=16, columns=64, warps=4, stages=3, programs=264)
+NARROW_TILING = Tiling(tokens=16, columns=32, warps=2, stages=3, programs=512)
+"""Before Hopper, Triton gives every warp all columns of a tile, and a wider one would spill."""
+GENERAL_TILING = Tiling(tokens=16, columns=16, warps=4, programs=512)
+"""For float32 products, and for eight streams."""
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -96,9 +98,11 @@ def gradient(
     """dX of `shape` and `dtype`, and dfn in float32 where it is needed. G without comb passes through unmixed."""
     dX = next(x for x in (G, du, X) if x is not None).new_empty(shape, dtype=dtype)
     (n, width), rows = shape[-2:], 1 if fn is None else fn.shape[0]
-    tiling = TILING if dtype == torch.bfloat16 and n <= 4 and rows <= 32 else SMALL_TILING
+    tiling = GENERAL_TILING
+    if dtype == torch.bfloat16 and n <= 4 and rows <= 32:
+        tiling = TILING if has_large_shared_memory(dX) else NARROW_TILING
     tokens, slabs = dX.numel() // (n * width), ceil_div(width, tiling.columns)
-    shares = max(1, min(PROGRAMS // slabs, ceil_div(tokens, 2 * tiling.tokens)))
+    shares = max(1, min(tiling.programs // slabs, ceil_div(tokens, 2 * tiling.tokens)))
     dfn = dX.new_empty((shares, rows, n * width), dtype=torch.float32) if needs_dfn else None
     gradient_kernel[(slabs, shares)](
         G, comb, du, pre, X, fn, dp, shrink, dX, dfn, tokens, n, width, rows, padded(rows),

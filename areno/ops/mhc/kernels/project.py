@@ -13,9 +13,9 @@ from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
 from areno.ops.mhc.kernels.tiles import Tiling, fold, padded, token_numbers
 
-TILING = Tiling(tokens=128, columns=64, warps=4, stages=4)
-SMALL_TILING = Tiling(tokens=32, columns=32, warps=4, stages=2)
-PROGRAMS = 256
+TILING = Tiling(tokens=128, columns=64, warps=4, stages=4, programs=264)
+GENERAL_TILING = Tiling(tokens=32, columns=32, warps=4, stages=2, programs=1024)
+"""For float32 products, and for eight streams."""
 
 
 @triton.jit
@@ -60,10 +60,10 @@ def project_kernel(
 def project(X: Tensor, fn: Tensor) -> Tensor:
     """Partial sums [..., parts, rows + 1]."""
     rows, width = fn.shape
-    tiling = TILING if X.dtype == torch.bfloat16 and rows <= 32 else SMALL_TILING
+    tiling = TILING if X.dtype == torch.bfloat16 and rows <= 32 else GENERAL_TILING
     tokens, columns = X.numel() // width, ceil_div(width, tiling.columns)
     tiles = ceil_div(tokens, tiling.tokens)
-    parts = max(1, min(PROGRAMS // max(tiles, 1), columns // 8))
+    parts = max(1, min(tiling.programs // max(tiles, 1), columns // 8))
     partials = X.new_empty((*X.shape[:-2], parts, rows + 1), dtype=torch.float32)
     project_kernel[(tiles, parts)](
         X, fn, partials, tokens, ceil_div(columns, parts), width, rows, padded(rows),

@@ -21,6 +21,8 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int = 1
+    programs: int = 0
+    """How many to start, where that is free to choose: about as many as the card holds at once."""
 
     def fitted(self, width: int) -> "Tiling":
         """For rows of `width`: where those are narrow, a tile of the same size with more tokens."""
