@@ -1,5 +1,6 @@
 """From a recipe to a model that is ready for its first step: loaded, fused, checked, placed and planned."""
 
+import hashlib
 import logging
 from dataclasses import asdict
 from typing import Any
@@ -44,33 +45,34 @@ def assemble(
         recipe.model.revision = earlier["model_revision"]
     model = trainable_model(recipe, tokenizer, dtype, home)
     check_context(model, recipe, schedule.data.longest)
-    scorer = Scorer(model, dtype, summed=objective.summed, temperature=objective.temperature)
-
-    fused = patch(model) if recipe.engine.patch else None
-    log.info("%s", fused or "nothing is fused, because engine.patch is false")
-    with scorer.autocast(home):
-        leak = packing_leak(model) if recipe.data.packing else None
-    if leak:
-        log.warning("rows are padded instead of packed: %s", leak)
-    if sharded:
-        parallel.shard(scorer, devices)
-    has_unused_weights = _rehearse(scorer, device)
-    optimizer = Optimizer(model, recipe.train, dtype)
-
     facts = {
         "device": devices.name,
         "processes": devices.count,
         "dtype": str(dtype).removeprefix("torch."),
         "model_revision": getattr(model.config, "_commit_hash", None),
         "drawn_on": home.type if recipe.model.init == "random" else None,
+        "frozen_hash": _frozen_hash(model),
         "parameters": model.num_parameters(),
-        "trainable_parameters": sum(weight.numel() for weight in optimizer.weights.values()),
-        "patch": {"patched": dict(fused.patched if fused else {}), "skipped": dict(fused.skipped if fused else {})},
+        "trainable_parameters": model.num_parameters(only_trainable=True),
     }
-    if earlier and recipe.model.init == "random" and recipe.lora and earlier["drawn_on"] != facts["drawn_on"]:
-        raise InputError(
-            f"cannot resume: the frozen random weights were drawn on {earlier['drawn_on']}, not {home.type}"
-        )
+    if earlier:
+        _check_same_base(earlier, facts, recipe)
+
+    fused = patch(model) if recipe.engine.patch else None
+    log.info("%s", fused or "nothing is fused, because engine.patch is false")
+    facts["patch"] = {"patched": dict(fused.patched if fused else {}), "skipped": dict(fused.skipped if fused else {})}
+    leak = packing_leak(model) if recipe.data.packing else None
+    if leak:
+        log.warning("rows are padded instead of packed: %s", leak)
+
+    scorer = Scorer(model, dtype, summed=objective.summed, temperature=objective.temperature)
+    if not recipe.lora and dtype != torch.float32:
+        # Autocast leaves a lookup alone, and the residual stream would stay in float32 from there on.
+        model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
+    if sharded:
+        parallel.shard(scorer, devices)
+    has_unused_weights = _rehearse(scorer, device)
+    optimizer = Optimizer(model, recipe.train, dtype)
 
     plan = _earlier_plan(earlier, recipe, facts) or make_plan(
         recipe,
@@ -90,6 +92,21 @@ def assemble(
         policy.trained = parallel.replicate(scorer, has_unused_weights=has_unused_weights)
     log.info("%s", _describe(facts, plan))
     return policy, optimizer, facts | {"plan": asdict(plan)}
+
+
+def _frozen_hash(model: Any) -> str:
+    """Of a few values from each frozen weight. A checkpoint holds none of those, and counts on them."""
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.is_floating_point()]
+    picks = [weight.flatten()[:: weight.numel() // 61 + 1].float() for weight in frozen]
+    return hashlib.sha256(torch.cat(picks).cpu().numpy() if picks else b"").hexdigest()[:16]
+
+
+def _check_same_base(earlier: dict[str, Any], facts: dict[str, Any], recipe: Recipe) -> None:
+    is_random = recipe.model.init == "random"
+    comparable = earlier["dtype"] == facts["dtype"] or is_random  # another dtype rounds the same weights differently
+    if comparable and earlier["frozen_hash"] != facts["frozen_hash"]:
+        cause = f"they were drawn on {earlier['drawn_on']}" if is_random else f"{recipe.model.name} has changed"
+        raise InputError(f"cannot resume: the frozen weights are not those that the run started with; {cause}")
 
 
 def _rehearse(scorer: Scorer, device: torch.device) -> bool:

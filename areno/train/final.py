@@ -11,11 +11,17 @@ from areno.train.checkpoint import check_finite
 from areno.train.devices import whole
 from areno.train.folder import RunFolder
 from areno.train.load import quiet_transformers, stop_router_loss
+from areno.train.memory import filler
 from areno.train.policy import Policy
+from areno.train.stopping import RunStoppedError
 
 
 def save_final(folder: RunFolder, policy: Policy, recipe: Recipe, record: dict[str, Any]) -> None:
     """The trained weights in float32, the tokenizer, and the run's record, so that a copy of final/ stands alone."""
+    if not policy.logprobs([filler(16)])[0][0].isfinite().all():  # finite weights can still be far too large
+        raise RunStoppedError(
+            "the trained model's output is not finite, so it was not saved; a lower train.lr may help"
+        )
     is_adapter = isinstance(policy.model, PeftModel)
     state = policy.model.state_dict(keep_vars=True)
     saved = {name: tensor for name, tensor in state.items() if tensor.requires_grad or not is_adapter}

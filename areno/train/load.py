@@ -86,9 +86,6 @@ def trainable_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: 
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
-    if not recipe.lora and dtype != torch.float32:
-        # Autocast leaves a lookup alone, and the residual stream would stay in float32 from there on.
-        model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
     return model.train()
 
 
