@@ -203,6 +203,15 @@ def test_recompute_replays_the_sites(given):
         X = streams[k]
 
 
+def test_recompute_takes_sites_that_differ(device):
+    given = Inputs(device)
+    sites = [(given.y.bfloat16(), given.weights, None), (given.y, given.weights, given.comb)]
+    inputs, streams = mhc.recompute(given.X, [], *zip(*sites, strict=True))
+    first = post(sites[0][0], given.X, given.weights)
+    assert inputs == []
+    torch.testing.assert_close(streams, [first, post(given.y, first, given.weights, given.comb)])
+
+
 @pytest.mark.parametrize("sections", [3, 2])
 def test_streams_that_are_not_kept_are_rebuilt_exactly(device, sections):
     inputs, kept = Inputs(device, torch.bfloat16, (2,)).site(sections), []

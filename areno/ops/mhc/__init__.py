@@ -186,8 +186,6 @@ def recompute(
     if not 0 < len(ys) == len(posts) == len(combs) or len(pres) not in (0, len(ys)):
         counts = f"{len(ys)}, {len(posts)}, {len(combs)} and {len(pres)}"
         raise ValueError(f"ys, posts, combs and pres: expected one of each for every site, got {counts}")
-    if len({(y.dtype, comb is None) for y, comb in zip(ys, combs, strict=True)}) > 1:
-        raise ValueError("expected ys of one dtype, and a comb for every site or for none")
     for weights in pres:
         check("pres", weights, X0.shape[:-1], device=X0.device)
     for y, weights, comb in zip(ys, posts, combs, strict=True):

@@ -6,6 +6,7 @@ one read of y and one write of X'. The streams are rounded after every site, as 
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -70,9 +71,14 @@ def write_kernel(
 def write(
     X: Tensor, pres: Sequence[Tensor], ys: Sequence[Tensor], posts: Sequence[Tensor], combs: Sequence[Tensor | None]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Each site's input, unless `pres` is empty, and the streams after each site. Every site has a comb, or none."""
-    combs = () if combs[0] is None else combs
+    """Each site's input, unless `pres` is empty, and the streams after each site."""
     *lead, n, width = X.shape
+    # The kernel's loop needs all sites alike. Under autocast, a model's sublayers may give different dtypes.
+    if any(y.dtype != ys[0].dtype for y in ys):
+        ys = [y.float() for y in ys]
+    if all(comb is None for comb in combs):
+        combs = ()
+    combs = [torch.eye(n, device=X.device).repeat(*lead, 1, 1) if comb is None else comb for comb in combs]
     tokens, tiling = X.numel() // (n * width), TILING.fitted(width)
     inputs, streams = [X.new_empty((*lead, width)) for _ in pres], [X.new_empty(X.shape) for _ in ys]
     write_kernel[(ceil_div(tokens, tiling.tokens) * ceil_div(width, tiling.columns),)](
