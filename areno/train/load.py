@@ -55,7 +55,7 @@ def load(
             home = torch.device(record["drawn_on"] or place)
             if home.type == "cuda" and not torch.cuda.is_available():
                 raise InputError(f"{folder.path} started from random weights, which only a GPU can draw again")
-            model = base_model(recipe, _tokenizer(folder), dtype, home).to(place)
+            model = base_model(recipe, run_tokenizer(folder), dtype, home).to(place)
             if adapter := str(folder.final) if tuned else recipe.model.adapter:
                 model = _with_adapter(model, adapter)
         model.requires_grad_(False)
@@ -128,7 +128,7 @@ def _complete(model: Any, recipe: Recipe, source: str | None = None) -> None:
         quantize_fp8(model)
 
 
-def _tokenizer(folder: RunFolder) -> Any:
+def run_tokenizer(folder: RunFolder) -> Any:
     """The saved one, if the run has come that far: it needs none of the recipe's files."""
     recipe = folder.recipe
     if folder.final.is_dir():

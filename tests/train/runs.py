@@ -22,7 +22,9 @@ from tests import tiny
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["areno.train.run", "transformers.models.llama.modeling_llama", __name__])
+_context.set_forkserver_preload(
+    ["areno.train.run", "bitsandbytes", "transformers.models.llama.modeling_llama", __name__]
+)
 
 
 def recipe_file(folder, name="run", **sections):
