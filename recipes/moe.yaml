@@ -4,8 +4,7 @@ model:
   name: Qwen/Qwen3-30B-A3B-Instruct-2507
   config: {output_router_logits: true} # adds the router's balancing loss
 data:
-  train: data/direct.jsonl
-  columns: {prompt: prompt, response: chosen}
+  train: data/orders.csv
 lora:
   rank: 8 # each of the 128 experts in each layer gets adapters of its own
   alpha: 16

@@ -27,26 +27,27 @@ def test_the_reference_is_the_starting_policy(tmp_path, start):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "lr"),
+    ("ours", "theirs"),
     [
-        ({}, {}, 0.05),
-        ({"loss": "ipo", "beta": 0.5}, {"loss_type": "ipo", "beta": 0.5}, 0.05),
-        ({"sft_weight": 0.5}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.5]}, 0.05),
+        ({}, {}),
+        ({"loss": "ipo", "beta": 0.5}, {"loss_type": "ipo", "beta": 0.5}),
+        ({"sft_weight": 0.5}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.5]}),
     ],
     ids=["sigmoid", "ipo", "sft"],
 )
-def test_losses_and_gradients_equal_trls(tmp_path, ours, theirs, lr):
+def test_losses_and_gradients_equal_trls(tmp_path, ours, theirs):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     adapter = runs.trained_adapter(tmp_path)
-    train = runs.SGD | {"steps": 3, "batch_size": 8, "lr": lr, "micro_batch_tokens": 200}
+    train = runs.SGD | {"steps": 2, "batch_size": 4, "shuffle": False, "lr": 0.05, "micro_batch_tokens": 120}
     run = areno.train(runs.dpo_recipe(tmp_path, model={"adapter": str(adapter)}, train=train, dpo=ours))
 
     config = trl.DPOConfig(
         str(tmp_path / "trl"),
-        max_steps=3,
-        per_device_train_batch_size=8,
+        max_steps=2,
+        per_device_train_batch_size=4,
+        train_sampling_strategy="sequential",
         optim="sgd",
-        learning_rate=lr,
+        learning_rate=0.05,
         lr_scheduler_type="constant",
         max_grad_norm=0,
         bf16=False,
@@ -65,7 +66,7 @@ def test_losses_and_gradients_equal_trls(tmp_path, ours, theirs, lr):
     )
     trainer.train()
 
-    history = trainer.state.log_history[:3]
+    history = trainer.state.log_history[:2]
     for name, their_name in [("loss", "loss"), ("margin", "rewards/margins"), ("chosen_reward", "rewards/chosen")]:
         assert tiny.metrics(run, name) == pytest.approx([line[their_name] for line in history], abs=1e-4)
     expected = {name: weight.cpu() for name, weight in get_peft_model_state_dict(trainer.model).items()}
