@@ -72,6 +72,11 @@ def main():
         site = (draw(*shape, dtype=torch.float32) for shape in [(rows, n * 4096), (3,), (rows,)])
         u, post, comb = ops.mhc.pre(streams, *site, iters=2)
         both_ways(ops.mhc.post(u, streams, post, comb))
+    for p, n in (64, 128), (128, 256):
+        x, dt, A, B = draw(1, 8, 2, p), draw(1, 8, 2), draw(2), draw(1, 8, 1, n)
+        both_ways(ops.ssd(x, dt, A, B, B, D=A, dt_bias=A, dt_softplus=True, seq_idx=documents.seq_idx))
+    both_ways(ops.causal_conv1d(draw(1, 8, 128), draw(128, 4), draw(128), seq_idx=documents.seq_idx))
+    both_ways(ops.gated_rms_norm(draw(8, 8192), draw(8, 8192), draw(8192)))
 
 
 if __name__ == "__main__":
