@@ -6,6 +6,7 @@ model:
   init: random
   config:
     model_type: bamba
+    vocab_size: 49152
     hidden_size: 256
     intermediate_size: 768
     num_hidden_layers: 4

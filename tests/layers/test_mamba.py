@@ -138,7 +138,7 @@ def test_the_published_hybrids_recipe_on_a_tiny_model(tmp_path, caplog):
 
 def test_a_hybrid_from_scratch_follows_stock_transformers(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "tokenizer")
-    settings = [f"model.name={tmp_path}/tokenizer", "model.dtype=float32", "model.config.num_hidden_layers=3"]
+    settings = [f"model.name={tmp_path}/tokenizer", "model.dtype=float32", "model.config.vocab_size=320"]
     settings += ["train.steps=4", "train.batch_size=2", "train.samples=0", "data.eval=1e-2"]
     ours, stock = (
         tiny.metrics(areno.train(load_recipe("hybrid-scratch", overrides=[*settings, *own])))

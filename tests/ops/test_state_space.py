@@ -42,7 +42,7 @@ def assert_follows_the_recurrence(inputs, seq_idx=None, limit=None):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("length", [1, 63, 64, 65])
 def test_lengths_around_a_tile(backend, device, length, dtype):
-    assert_follows_the_recurrence(draw(device, length, dtype))
+    assert_follows_the_recurrence(draw(device, length, dtype, h=1))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_lengths_around_a_tile(backend, device, length, dtype):
     ],
 )
 def test_documents_with_borders_on_and_off_chunk_edges(backend, device, dtype, rows):
-    inputs = draw(device, sum(rows[0]), dtype, b=len(rows), rate=0.1)
+    inputs = draw(device, sum(rows[0]), dtype, b=len(rows), h=1, rate=0.1)
     assert_follows_the_recurrence(inputs, numbered(device, *rows))
 
 
@@ -74,7 +74,15 @@ DECAYS = {"weak": {"rate": 1e-3}, "strong": {"rate": 8.0, "bias": 0.0}}
 
 @pytest.mark.parametrize("decay", DECAYS)
 def test_weak_and_strong_decay_over_several_chunks(backend, device, decay):
-    assert_follows_the_recurrence(draw(device, 600, torch.bfloat16, **DECAYS[decay]))
+    assert_follows_the_recurrence(draw(device, 520, torch.bfloat16, h=1, **DECAYS[decay]))
+
+
+@pytest.mark.parametrize("programs", [1, 3])
+def test_a_walk_in_one_piece_and_in_uneven_segments(device, programs, monkeypatch):
+    """On a GPU that runs so few programs at once, five chunks make one segment, or three."""
+    monkeypatch.setenv("ARENO_BACKEND", "triton")
+    monkeypatch.setattr("areno.ops.state_space.tiling.PROGRAMS", programs)
+    assert_follows_the_recurrence(draw(device, 260, h=1, rate=0.1), numbered(device, [30, 200, 30]))
 
 
 @pytest.mark.parametrize("decay", DECAYS)
@@ -87,7 +95,7 @@ def test_16k_tokens(device, decay):
     ("p", "n", "dtype"), [(80, 24, torch.float16), (40, 256, torch.bfloat16), (36, 72, torch.float32)]
 )
 def test_groups_and_sizes_that_take_several_blocks(backend, device, p, n, dtype):
-    assert_follows_the_recurrence(draw(device, 40, dtype, h=4, g=2, p=p, n=n), limit=(0.03, 0.2))
+    assert_follows_the_recurrence(draw(device, 20, dtype, h=4, g=2, p=p, n=n), limit=(0.03, 0.2))
 
 
 @pytest.mark.gpu
@@ -101,7 +109,7 @@ def test_published_sizes(device, p, n, dtype):
 
 
 def test_no_options_and_views(backend, device):
-    x, dt, A, B, C, *_ = draw(device, 20, b=2, h=18, p=4, n=8)
+    x, dt, A, B, C, *_ = draw(device, 20, b=2, h=9, p=4, n=8)
 
     def op(x, dt, A, B, C):
         B, C = torch.cat([B, C], 3).chunk(2, 3)

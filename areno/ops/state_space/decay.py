@@ -24,8 +24,7 @@ _BLOCK_H = 8
 class Decay(NamedTuple):
     """Padded to whole chunks with tokens that change nothing."""
 
-    deltas: Tensor  # [b, h, padded length]
-    levels: Tensor  # [b, h, padded length]
+    tokens: Tensor  # [b, h, padded length, 2]: Δ and the level
     documents: Tensor | None  # [b, padded length]: how many documents have begun since the chunk did
 
 
@@ -52,8 +51,7 @@ def _step_size(
 @triton.jit(do_not_specialize=["length"])
 def _decay_kernel(
     dt: tl.tensor, A: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor,
-    deltas: tl.tensor, levels: tl.tensor, documents: tl.tensor,
-    length: int, low: float, high: float, unit: float,
+    out: tl.tensor, documents: tl.tensor, length: int, low: float, high: float, unit: float,
     H: tl.constexpr, DT_STRIDE: tl.constexpr, SOFTPLUS: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -69,8 +67,8 @@ def _decay_kernel(
     rate = tl.load(A + heads, mask=heads < H, other=0.0).to(tl.float32) * unit
     offsets = (batch * H + heads[:, None]) * chunks * CHUNK + tokens[None, :]
     written = (heads < H)[:, None] & in_chunk[None, :]
-    tl.store(deltas + offsets, delta, mask=written)
-    tl.store(levels + offsets, tl.cumsum(delta * rate[:, None], 1), mask=written)
+    both = tl.join(delta, tl.cumsum(delta * rate[:, None], 1))
+    tl.store(out + 2 * offsets[:, :, None] + tl.arange(0, 2), both, mask=written[:, :, None])
 
     if seq_idx is not None:  # noqa: SIM102 (this one is decided at compile time)
         if tl.program_id(1) == 0:
@@ -85,14 +83,13 @@ def decay(
     """Δ and the levels, as logarithms to `base`: the GPU's own exponential is to base 2."""
     b, length, h = dt.shape
     chunks = ceil_div(length, chunk)
-    deltas = dt.new_empty(b, h, chunks * chunk, dtype=torch.float32)
-    levels = torch.empty_like(deltas)
+    out = dt.new_empty(b, h, chunks * chunk, 2, dtype=torch.float32)
     documents = None if seq_idx is None else dt.new_empty(b, chunks * chunk, dtype=torch.int32)
     _decay_kernel[b * chunks, ceil_div(h, _BLOCK_H)](
-        dt, A, bias, seq_idx, deltas, levels, documents, length, steps.low, steps.high, 1 / math.log(base),
+        dt, A, bias, seq_idx, out, documents, length, steps.low, steps.high, 1 / math.log(base),
         h, dt.stride(1), steps.softplus, chunk, power_of_two(chunk), _BLOCK_H,
     )  # fmt: skip
-    return Decay(deltas, levels, documents)
+    return Decay(out, documents)
 
 
 @triton.jit(do_not_specialize=["length"])

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import ceil_div
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.borders import entering_states, swap_for_gradients
 from areno.ops.state_space.decay import Decay, decay, decay_backward
 from areno.ops.state_space.groups import group_gradient
 from areno.ops.state_space.pairs import pair_gradients
-from areno.ops.state_space.scan import scan
-from areno.ops.state_space.tiles import Tiling, as_rows, tiling
-
-_PROGRAMS = 256  # enough to fill a large GPU
+from areno.ops.state_space.scan import Segments, scan
+from areno.ops.state_space.tiles import as_rows
+from areno.ops.state_space.tiling import heads_per_program, segment_chunks, tiling
 
 
 class Operands(NamedTuple):
@@ -38,9 +36,11 @@ class Operands(NamedTuple):
 def forward(given: Operands, seq_idx: Tensor | None, steps: Steps, final: Tensor | None = None) -> tuple[Tensor, Decay]:
     """y, and what the backward pass wants kept."""
     x, dt, B, C, A, D, bias, initial = given
-    sizes = tiling(x.shape[3], B.shape[3], x.dtype)
-    decays = decay(dt, A, bias, seq_idx, steps, sizes.chunk)
-    return scan(C, B, x, decays, D, initial, final, sizes, reverse=False), decays
+    blocks, segments = tiling(x, B), None
+    decays = decay(dt, A, bias, seq_idx, steps, blocks.scan.chunk)
+    if span := segment_chunks(x, blocks.scan):
+        segments = Segments(span, entering_states(B, x, decays, initial, blocks.borders, span)[:, 1:].contiguous())
+    return scan(C, B, x, decays, D, initial, final, segments, blocks.scan, reverse=False), decays
 
 
 def backward(
@@ -48,31 +48,23 @@ def backward(
 ) -> Operands:
     """The gradients; those of A, D and the bias only if `per_head`. One that is given in `into` is written there."""
     x, dt, B, C, A, D, bias, initial = given
-    sizes = tiling(x.shape[3], B.shape[3], x.dtype)
-    dB, dC, shares = _through_the_states(given, decays, dy, d_final, into, sizes)
-    ddt, head_sums = decay_backward(dt, A, bias, steps, *shares, out=into.dt)
-    del shares
+    blocks, segments = tiling(x, B), None
+    heads = heads_per_program(x, B, blocks.groups)
+    d_scores, inside = pair_gradients(x, dy, B, C, decays, heads, blocks.pairs)
+    states = entering_states(B, x, decays, initial, blocks.borders)
+    dC, incoming = group_gradient(C, B, dy, decays, states, d_scores, heads, blocks.groups, reverse=False, out=into.C)
+    crossing = swap_for_gradients(states, C, dy, decays, d_final, blocks.borders)
+    dB, outgoing = group_gradient(B, C, x, decays, states, d_scores, heads, blocks.groups, reverse=True, out=into.B)
+    ddt, head_sums = decay_backward(dt, A, bias, steps, inside, incoming, outgoing, crossing, out=into.dt)
     dA, d_bias, dD = head_sums.sum(0).unbind() if per_head else (None, None, None)
+    if span := segment_chunks(x, blocks.scan):
+        cuts = slice((states.shape[1] - 1) % span, -1, span)
+        segments = Segments(span, states[:, cuts].clone(memory_format=torch.contiguous_format))
+    del d_scores, inside, states, incoming, outgoing, crossing, head_sums
+
     d_initial = None if initial is None else torch.empty_like(initial)
-    dx = scan(B, C, dy, decays, D, d_final, d_initial, sizes, reverse=True, out=into.x)
+    dx = scan(B, C, dy, decays, D, d_final, d_initial, segments, blocks.scan, reverse=True, out=into.x)
     return Operands(dx, ddt, dB, dC, dA, None if D is None else dD, None if bias is None else d_bias, d_initial)
-
-
-def _through_the_states(
-    given: Operands, decays: Decay, dy: Tensor, d_final: Tensor | None, into: Operands, sizes: Tiling
-) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """dB, dC, and the four kinds of share that `decay_backward` takes."""
-    x, B, C = given.x, given.B, given.C
-    (b, length, h, _), g = x.shape, B.shape[2]
-    sizes = sizes._replace(stages=3)
-    # A program goes through `share` heads: all of a group, unless there are too few tokens to keep the GPU busy.
-    share = ceil_div(h // g, min(ceil_div(_PROGRAMS, b * g * ceil_div(length, sizes.tile)), 8))
-    d_scores, inside = pair_gradients(x, dy, B, C, decays, share, sizes)
-    states = entering_states(B, x, decays, given.initial, sizes)
-    dC, incoming = group_gradient(C, B, dy, decays, states, d_scores, share, sizes, reverse=False, out=into.C)
-    crossing = swap_for_gradients(states, C, dy, decays, d_final, sizes)
-    dB, outgoing = group_gradient(B, C, x, decays, states, d_scores, share, sizes, reverse=True, out=into.B)
-    return dB, dC, (inside, incoming, outgoing, crossing)
 
 
 class FusedSSD(torch.autograd.Function):
@@ -92,7 +84,7 @@ class FusedSSD(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, Operands(*ctx.needs_input_grad[3:])
-        decays, given, per_head = Decay(*saved[:3]), Operands(*saved[3:]), wanted.A or wanted.D or wanted.bias
+        decays, given, per_head = Decay(*saved[:2]), Operands(*saved[2:]), wanted.A or wanted.D or wanted.bias
         return None, None, None, *backward(given, decays, ctx.steps, as_rows(dy), dense(d_final), Operands(), per_head)
 
 

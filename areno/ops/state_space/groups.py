@@ -13,18 +13,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.backend import ceil_div
 from areno.ops.device import dot
 from areno.ops.state_space.decay import Decay
-from areno.ops.state_space.tiles import Tiling, border_decays, load_tile, store_tile
+from areno.ops.state_space.tiles import border_decays, load_decay, load_tile, store_tile
+from areno.ops.state_space.tiling import Blocks
 
 
-@triton.jit(do_not_specialize=["length", "share"])
+@triton.jit(do_not_specialize=["length", "heads"])
 def _group_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, deltas: tl.tensor, levels: tl.tensor, documents: tl.tensor,
-    states: tl.tensor, d_scores: tl.tensor, dq: tl.tensor, shares: tl.tensor, length: int, share: int,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, documents: tl.tensor,
+    states: tl.tensor, d_scores: tl.tensor, dq: tl.tensor, shares: tl.tensor,
+    length: int, heads: int, dq_stride: int,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, DQ_STRIDE: tl.constexpr,
-    REVERSE: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, REVERSE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles, chunks = tl.cdiv(length, TILE), tl.cdiv(length, CHUNK)
@@ -47,7 +49,7 @@ def _group_kernel(
         total = dot(tl.load(d_scores + pairs), keys, total)
 
     queries = load_tile(q + row * Q_STRIDE + group * N, t, left, Q_STRIDE, n, N)
-    for member in tl.range(split * share, tl.minimum((split + 1) * share, H // G), num_stages=STAGES):
+    for member in tl.range(split * heads, tl.minimum((split + 1) * heads, H // G), num_stages=STAGES):
         head = group * (H // G) + member
         product = tl.zeros((TILE, BLOCK_N), tl.float32)
         for first in range(0, P, BLOCK_P):
@@ -55,15 +57,14 @@ def _group_kernel(
             values = load_tile(v + row * V_STRIDE + head * P, t, left, V_STRIDE, p, P)
             product = dot(values, load_tile(states + (block * H + head) * (P * N), p, P, N, n, N), product)
         place = ((batch * H + head) * chunks + chunk) * CHUNK
-        since, until, _ = border_decays(levels + place, documents, t, 0, CHUNK, CHUNK)
+        delta, level, document = load_decay(decay + 2 * place, documents, offset, TILE)
+        since, until, _ = border_decays(decay + 2 * place, documents, level, document, 0, CHUNK, CHUNK)
         weight = until if REVERSE else since
         tl.store(shares + place + t, weight * tl.sum(product * queries.to(tl.float32), 1))
-        if REVERSE:
-            weight *= tl.load(deltas + place + t)
-        total += product * weight[:, None]
+        total += product * (weight * delta if REVERSE else weight)[:, None]
 
     rows = tl.num_programs(0) // tiles * length.to(tl.int64)
-    store_tile(dq + (split * rows + row) * DQ_STRIDE + group * N, t, left, DQ_STRIDE, n, N, total)
+    store_tile(dq + (split * rows + row) * dq_stride + group * N, t, left, dq_stride, n, N, total)
 
 
 def group_gradient(
@@ -73,8 +74,8 @@ def group_gradient(
     decay: Decay,
     states: Tensor,
     d_scores: Tensor,
-    share: int,
-    sizes: Tiling,
+    heads: int,
+    blocks: Blocks,
     *,
     reverse: bool,
     out: Tensor | None = None,
@@ -85,9 +86,10 @@ def group_gradient(
     splits = d_scores.shape[3]
     out = q.new_empty(b, length, g, n) if out is None else out
     dq = out if splits == 1 else q.new_empty(splits, b, length, g, n)
-    shares = torch.empty_like(decay.levels)
-    _group_kernel[b * -(-length // sizes.tile), g, splits](
-        q, k, v, *decay, states, d_scores, dq, shares, length, share,
-        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), dq.stride(-3), reverse, *sizes,
+    shares = decay.tokens.new_empty(decay.tokens.shape[:3])
+    _group_kernel[b * ceil_div(length, blocks.tile), g, splits](
+        q, k, v, *decay, states, d_scores, dq, shares, length, heads, dq.stride(-3),
+        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), reverse, *blocks,
+        num_warps=8 if n > 128 else 4,
     )  # fmt: skip
     return out if splits == 1 else torch.sum(dq, 0, out=out), shares

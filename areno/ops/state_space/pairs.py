@@ -12,16 +12,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.backend import ceil_div
 from areno.ops.device import dot, store
 from areno.ops.state_space.decay import Decay
-from areno.ops.state_space.tiles import Tiling, load_tile
+from areno.ops.state_space.tiles import load_decay, load_tile
+from areno.ops.state_space.tiling import Blocks
 
 
-@triton.jit(do_not_specialize=["length", "share"])
+@triton.jit(do_not_specialize=["length", "heads"])
 def _pairs_kernel(
     x: tl.tensor, dy: tl.tensor, B: tl.tensor, C: tl.tensor,
-    deltas: tl.tensor, levels: tl.tensor, documents: tl.tensor,
-    d_scores: tl.tensor, sums: tl.tensor, length: int, share: int,
+    decay: tl.tensor, documents: tl.tensor,
+    d_scores: tl.tensor, sums: tl.tensor, length: int, heads: int,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     X_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr, B_STRIDE: tl.constexpr, C_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
@@ -38,7 +40,7 @@ def _pairs_kernel(
     t = tl.arange(0, TILE)
     j, i = earlier * TILE + t, later * TILE + t
     row, left = batch * length + chunk * CHUNK, length - chunk * CHUNK
-    if later * TILE >= left and earlier * TILE >= left:
+    if earlier * TILE >= left:
         return
 
     scores = tl.zeros((TILE, TILE), tl.float32)
@@ -56,7 +58,7 @@ def _pairs_kernel(
     scores = tl.where(linked & ~itself, scores, 0.0)
 
     total = tl.zeros((TILE, TILE), tl.float32)
-    for member in tl.range(split * share, tl.minimum((split + 1) * share, H // G), num_stages=STAGES):
+    for member in tl.range(split * heads, tl.minimum((split + 1) * heads, H // G), num_stages=STAGES):
         head = group * (H // G) + member
         products = tl.zeros((TILE, TILE), tl.float32)
         for first in range(0, P, BLOCK_P):
@@ -65,13 +67,13 @@ def _pairs_kernel(
             upstream = load_tile(dy + row * DY_STRIDE + head * P, i, left, DY_STRIDE, p, P)
             products = dot(inputs, tl.trans(upstream), products)
         place = (batch * H + head) * chunks + chunk
-        delta = tl.load(deltas + place * CHUNK + j)[:, None]
-        gap = tl.load(levels + place * CHUNK + i)[None, :] - tl.load(levels + place * CHUNK + j)[:, None]
-        products *= tl.exp2(-tl.abs(gap))  # only masked pairs have a positive gap
-        total += products * delta
+        delta, level_j, _ = load_decay(decay + place * (2 * CHUNK), None, earlier * TILE, TILE)
+        _, level_i, _ = load_decay(decay + place * (2 * CHUNK), None, later * TILE, TILE)
+        products *= tl.exp2(-tl.abs(level_i[None, :] - level_j[:, None]))  # only masked pairs have a positive gap
+        total += products * delta[:, None]
         shares = products * scores
         slots = sums + place * ((TILES + 3) * CHUNK)
-        tl.store(slots + earlier * CHUNK + i, tl.sum(shares * delta, 0))
+        tl.store(slots + earlier * CHUNK + i, tl.sum(shares * delta[:, None], 0))
         tl.store(slots + (later + 1) * CHUNK + j, tl.sum(shares, 1))
         if earlier == later:
             own = tl.sum(tl.where(itself, products, 0.0), 1)
@@ -83,9 +85,9 @@ def _pairs_kernel(
 
 
 def pair_gradients(
-    x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, share: int, sizes: Tiling
+    x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, heads: int, blocks: Blocks
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of B_j · C_i, [b, chunks, g, splits, j, i], one split for every `share` heads; and the sums.
+    """The gradient of B_j · C_i, [b, chunks, g, splits, j, i], one split for every so many `heads`; and the sums.
 
     The sums are [b, h, chunks, tiles + 3, chunk]. A token of tile k has, in slots 0..k, its shares with the earlier
     tokens of each tile; in slots k+1..tiles, those with the later ones, short of its Δ; then the one with itself, also
@@ -93,11 +95,11 @@ def pair_gradients(
     """
     b, length, h, p = x.shape
     g, n = B.shape[2:]
-    chunks, tiles, splits = -(-length // sizes.chunk), sizes.chunk // sizes.tile, -(-h // g // share)
-    d_scores = x.new_empty(b, chunks, g, splits, sizes.chunk, sizes.chunk)
-    sums = x.new_empty(b, h, chunks, tiles + 3, sizes.chunk, dtype=torch.float32)
+    chunks, tiles, splits = ceil_div(length, blocks.chunk), blocks.chunk // blocks.tile, ceil_div(h // g, heads)
+    d_scores = x.new_empty(b, chunks, g, splits, blocks.chunk, blocks.chunk)
+    sums = x.new_empty(b, h, chunks, tiles + 3, blocks.chunk, dtype=torch.float32)
     _pairs_kernel[b * chunks * tiles * (tiles + 1) // 2, g, splits](
-        x, dy, B, C, *decay, d_scores, sums, length, share,
-        h, g, p, n, x.stride(1), dy.stride(1), B.stride(1), C.stride(1), *sizes,
+        x, dy, B, C, *decay, d_scores, sums, length, heads,
+        h, g, p, n, x.stride(1), dy.stride(1), B.stride(1), C.stride(1), *blocks,
     )  # fmt: skip
     return d_scores, sums

@@ -1,82 +1,95 @@
-"""The scan, with the state kept on chip. One program walks the whole sequence for one head (or a slice of its p).
+"""The scan, with the state kept on chip. One program walks a sequence for one head, or for a slice of its p.
 
     out_i = Σ_j decay(j → i) (q_i · k_j) v_j Δ + D v_i
 
 Forwards, with (q, k, v) = (C, B, x), the sum is over j <= i, Δ is Δ_j, and this is y. In reverse, with (B, C, dy), the
 sum is over j >= i, Δ is Δ_i, and this is dx; the state is then the gradient of the state. Pairs inside a tile are
 multiplied out as in attention; all others go through the state.
+
+Where there are too few heads to fill the GPU, the walk is cut into segments that start from known states.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
 from areno.ops.state_space.decay import Decay
-from areno.ops.state_space.tiles import Tiling, border_decays, load_tile, store_tile
+from areno.ops.state_space.tiles import border_decays, load_decay, load_tile, store_tile
+from areno.ops.state_space.tiling import Blocks
 
 
-@triton.jit(do_not_specialize=["length"])
+class Segments(NamedTuple):
+    chunks: int  # in each, counted from where the walk starts
+    cuts: Tensor | None  # [b, segments - 1, h, p, n]: the state at each cut, in the order of the tokens
+
+
+@triton.jit(do_not_specialize=["length", "span"])
 def _scan_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, deltas: tl.tensor, levels: tl.tensor, documents: tl.tensor,
-    D: tl.tensor, initial: tl.tensor, out: tl.tensor, final: tl.tensor, length: int,
-    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, documents: tl.tensor, D: tl.tensor,
+    initial: tl.tensor, cuts: tl.tensor, out: tl.tensor, final: tl.tensor, length: int, span: int,
+    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr, REVERSE: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
-    REVERSE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence = tl.program_id(0).to(tl.int64)
-    batch, head = sequence // H, sequence % H
+    sequence, segment, segments = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    batch, head, chunks = sequence // H, sequence % H, tl.cdiv(length, CHUNK)
     t, n = tl.arange(0, TILE), tl.arange(0, BLOCK_N)
     p = tl.program_id(1) * BLOCK_P + tl.arange(0, BLOCK_P)
-    padded = tl.cdiv(length, CHUNK) * CHUNK
-    q += head // (H // G) * N
-    k += head // (H // G) * N
-    v += head * P
-    out += head * P
-    deltas += sequence * padded
-    levels += sequence * padded
+    q += batch * length * Q_STRIDE + head // (H // G) * N
+    k += batch * length * K_STRIDE + head // (H // G) * N
+    v += batch * length * V_STRIDE + head * P
+    out += batch * length * OUT_STRIDE + head * P
+    decay += sequence * chunks * (2 * CHUNK)
     if documents is not None:
-        documents += batch * padded
+        documents += batch * chunks * CHUNK
     dtype: tl.constexpr = v.dtype.element_ty
-
     skip = 0.0 if D is None else tl.load(D + head).to(tl.float32)
-    state = tl.zeros((BLOCK_P, BLOCK_N), tl.float32)
-    if initial is not None:
-        state = load_tile(initial + sequence * P * N, p, P, N, n, N).to(tl.float32)
 
-    tiles = tl.cdiv(length, TILE)
+    state = tl.zeros((BLOCK_N, BLOCK_P), tl.float32)  # transposed, so that no operand below has to be
+    if initial is not None:
+        state = tl.trans(load_tile(initial + sequence * (P * N), p, P, N, n, N)).to(tl.float32)
+    if cuts is not None:
+        cut = segment if REVERSE else segment - 1
+        if (cut >= 0) & (cut < segments - 1):
+            known = cuts + ((batch * (segments - 1) + cut) * H + head) * (P * N)
+            state = tl.trans(load_tile(known, p, P, N, n, N)).to(tl.float32)
+
+    origin = (chunks - (segments - segment) * span if REVERSE else segment * span) * CHUNK
+    begin = tl.maximum(origin, 0)
+    tiles = tl.cdiv(tl.minimum(origin + span * CHUNK, length) - begin, TILE)
     for step in tl.range(tiles, num_stages=STAGES):
-        start = (tiles - 1 - step if REVERSE else step) * TILE
-        row, left = batch * length + start, length - start
+        start = begin + (tiles - 1 - step if REVERSE else step) * TILE
+        row, left = start.to(tl.int64), length - start
         queries = load_tile(q + row * Q_STRIDE, t, left, Q_STRIDE, n, N)
         keys = load_tile(k + row * K_STRIDE, t, left, K_STRIDE, n, N)
         values = load_tile(v + row * V_STRIDE, t, left, V_STRIDE, p, P)
-        delta, level = tl.load(deltas + start + t), tl.load(levels + start + t)
-        since, until, through = border_decays(levels, documents, start + t, start, TILE, CHUNK)
+        delta, level, document = load_decay(decay, documents, start, TILE)
+        since, until, through = border_decays(decay, documents, level, document, start, TILE, CHUNK)
 
+        place = t + document * TILE  # a tile apart, so that one comparison tests both order and document
         if REVERSE:
             read, write = until, since
-            linked, gap = t[:, None] <= t[None, :], level[None, :] - level[:, None]
+            distance, gap = place[None, :] - place[:, None], level[None, :] - level[:, None]
         else:
             read, write = since, until * delta
-            linked, gap = t[:, None] >= t[None, :], level[:, None] - level[None, :]
-        if documents is not None:
-            document = tl.load(documents + start + t)
-            linked &= document[:, None] == document[None, :]
+            distance, gap = place[:, None] - place[None, :], level[:, None] - level[None, :]
+        linked = distance >= 0 if documents is None else distance.to(tl.uint32, bitcast=True) < TILE
         weights = dot(queries, tl.trans(keys)) * tl.exp2(tl.where(linked, gap, -float("inf")))
-        if not REVERSE:
-            weights *= delta[None, :]
+        weights = narrow(weights if REVERSE else weights * delta[None, :], dtype)
 
-        result = dot(queries, tl.trans(narrow(state, dtype))) * read[:, None]
-        result = dot(narrow(weights, dtype), values, result)
+        result = dot(weights, values, dot(queries, narrow(state, dtype)) * read[:, None])
         if REVERSE:
             result *= delta[:, None]
         store_tile(out + row * OUT_STRIDE, t, left, OUT_STRIDE, p, P, result + skip * values.to(tl.float32))
-        state = dot(tl.trans(narrow(values.to(tl.float32) * write[:, None], dtype)), keys, state * through)
+        state = dot(tl.trans(keys), narrow(values.to(tl.float32) * write[:, None], dtype), state * through)
 
     if final is not None:
-        store_tile(final + sequence * P * N, p, P, N, n, N, state)
+        ends = segment == (0 if REVERSE else segments - 1)
+        store_tile(final + sequence * (P * N), p, tl.where(ends, P, 0), N, n, N, tl.trans(state))
 
 
 def scan(
@@ -87,17 +100,19 @@ def scan(
     D: Tensor | None,
     initial: Tensor | None,
     final: Tensor | None,
-    sizes: Tiling,
+    segments: Segments | None,
+    blocks: Blocks,
     *,
     reverse: bool,
     out: Tensor | None = None,
 ) -> Tensor:
     """q, k [b, l, g, n] and v [b, l, h, p] give [b, l, h, p]. The last state is written to `final` [b, h, p, n]."""
-    b, length, h, p = v.shape
-    g, n = k.shape[2:]
+    (b, length, h, p), (g, n) = v.shape, k.shape[2:]
+    chunks = ceil_div(length, blocks.chunk)
+    span, cuts = segments or (chunks, None)
     out = v.new_empty(b, length, h, p) if out is None else out
-    _scan_kernel[b * h, -(-p // sizes.block_p)](
-        q, k, v, *decay, D, initial, out, final, length,
-        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), out.stride(1), reverse, *sizes,
+    _scan_kernel[b * h, ceil_div(p, blocks.block_p), ceil_div(chunks, span)](
+        q, k, v, *decay, D, initial, cuts, out, final, length, span,
+        h, g, p, n, reverse, q.stride(1), k.stride(1), v.stride(1), out.stride(1), *blocks,
     )  # fmt: skip
     return out

@@ -14,14 +14,15 @@ from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.decay import decay
-from areno.ops.state_space.tiles import as_rows, load_tile, store_tile, tiling
+from areno.ops.state_space.tiles import as_rows, load_tile, store_tile
+from areno.ops.state_space.tiling import tiling
 
 _PASSING_BLOCK = 512
 
 
 def chunk_cumsum(dt: Tensor, A: Tensor, bias: Tensor | None, size: int, steps: Steps) -> tuple[Tensor, Tensor]:
-    deltas, levels, _ = decay(as_rows(dt), A, bias, None, steps, size, base=math.e)
-    return deltas.unflatten(2, (-1, size)), levels.unflatten(2, (-1, size))
+    both = decay(as_rows(dt), A, bias, None, steps, size, base=math.e).tokens.unflatten(2, (-1, size))
+    return both[..., 0].contiguous(), both[..., 1].contiguous()
 
 
 @triton.jit
@@ -56,10 +57,10 @@ def _chunk_state_kernel(
 
 def chunk_state(x: Tensor, B: Tensor, deltas: Tensor, levels: Tensor) -> Tensor:
     (b, length, h, p), (g, n), (chunks, size) = x.shape, B.shape[2:], deltas.shape[2:]
-    sizes = tiling(p, n, x.dtype)
+    blocks = tiling(x, B).scan
     states = x.new_empty(b, chunks, h, p, n, dtype=torch.float32)
-    _chunk_state_kernel[b * chunks * h, ceil_div(p, sizes.block_p)](
-        x, B, deltas, levels, states, length, h, g, p, n, size, sizes.tile, sizes.block_p, sizes.block_n
+    _chunk_state_kernel[b * chunks * h, ceil_div(p, blocks.block_p)](
+        x, B, deltas, levels, states, length, h, g, p, n, size, blocks.tile, blocks.block_p, blocks.block_n
     )
     return states
 
@@ -121,10 +122,10 @@ def chunk_scan(
     x: Tensor, states: Tensor, C: Tensor, levels: Tensor, D: Tensor | None, B: Tensor, deltas: Tensor
 ) -> Tensor:
     (b, length, h, p), (g, n), (chunks, size) = x.shape, B.shape[2:], deltas.shape[2:]
-    sizes = tiling(p, n, x.dtype)
+    blocks = tiling(x, B).scan
     y = x.new_empty(x.shape)
-    _chunk_scan_kernel[b * chunks * h, ceil_div(p, sizes.block_p), ceil_div(size, sizes.tile)](
+    _chunk_scan_kernel[b * chunks * h, ceil_div(p, blocks.block_p), ceil_div(size, blocks.tile)](
         x, states, C, levels, D, B, deltas, y, length,
-        h, g, p, n, size, sizes.tile, sizes.block_p, sizes.block_n, num_stages=2,
+        h, g, p, n, size, blocks.tile, blocks.block_p, blocks.block_n, num_stages=2,
     )  # fmt: skip
     return y

@@ -1,38 +1,10 @@
-"""What the SSD kernels share: how the work is cut up, and the device functions that read a tile and its decay.
+"""How the SSD kernels read and write a tile of tokens, and its decay."""
 
-A sequence is cut into chunks, and a chunk into tiles. Sweeps carry the state on chip from tile to tile; it is written
-to memory only by the backward pass, and only at chunk borders.
-"""
-
-from functools import cache
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from areno.ops.device import store
-
-
-class Tiling(NamedTuple):
-    """Block sizes for one head size, state size and dtype. Every kernel fits 99 KB of shared memory under them."""
-
-    chunk: int
-    tile: int
-    block_p: int
-    block_n: int
-    stages: int
-
-
-@cache
-def tiling(p: int, n: int, dtype: torch.dtype) -> Tiling:
-    block_p, block_n = (max(16, triton.next_power_of_2(size)) for size in (p, n))
-    if dtype == torch.float32:  # short chunks keep the running sums of the decay small, and so exact
-        return Tiling(64, 32 if block_n <= 64 else 16, min(block_p, 32), block_n, 1)
-    if block_n > 128:
-        return Tiling(256, 32, min(block_p, 32), block_n, 2)
-    return Tiling(256, 64, min(block_p, 64), block_n, 2)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -71,20 +43,36 @@ def store_tile(
 
 
 @triton.jit
+def load_decay(decay: tl.tensor, documents: tl.tensor, start: int, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Δ, the level and the document of each token of a tile.
+
+    They come in loads of two words a token. Triton repeats a load with fewer words than threads for every layout that
+    uses it, and the addresses of all those copies would take the registers that the state needs.
+    """
+    twice = tl.arange(0, 2 * TILE)
+    delta, level = tl.split(tl.reshape(tl.load(decay + 2 * start + twice), (TILE, 2)))
+    document = tl.zeros((TILE,), tl.int32)
+    if documents is not None:
+        document, _ = tl.split(tl.reshape(tl.load(documents + start + twice // 2), (TILE, 2)))
+    return delta, level, document
+
+
+@triton.jit
 def border_decays(
-    levels: tl.tensor, documents: tl.tensor, tokens: tl.tensor, start: int, SPAN: tl.constexpr, CHUNK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The decay since the start of a span up to each of `tokens`, from each until its end, and through all of it.
+    decay: tl.tensor, documents: tl.tensor, level: tl.tensor, document: tl.tensor, start: int,
+    SPAN: tl.constexpr, CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """For tokens of a span: the decay since its start, the decay until its end, and that through all of it.
 
     The span is [start, start + SPAN), inside one chunk. A decay across a document border is 0.
     """
     inner = start % CHUNK > 0
-    level, last = tl.load(levels + tokens), tl.load(levels + start + SPAN - 1)
-    before = tl.load(levels + start - 1, mask=inner, other=0.0) if SPAN < CHUNK else 0.0
+    before = tl.load(decay + 2 * start - 1, mask=inner, other=0.0) if SPAN < CHUNK else 0.0
+    last = tl.load(decay + 2 * (start + SPAN) - 1)
     since, until, through = tl.exp2(level - before), tl.exp2(last - level), tl.exp2(last - before)
     if documents is not None:
-        document, final = tl.load(documents + tokens), tl.load(documents + start + SPAN - 1)
         first = tl.load(documents + start - 1, mask=inner, other=0) if SPAN < CHUNK else 0
+        final = tl.load(documents + start + SPAN - 1)
         since = tl.where(document == first, since, 0.0)
         until = tl.where(document == final, until, 0.0)
         through = tl.where(first == final, through, 0.0)
