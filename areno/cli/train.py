@@ -46,3 +46,7 @@ def train(
         if speaks:
             print(stop, file=sys.stderr)
         raise typer.Exit(1) from None
+
+    from areno.train.devices import leave
+
+    leave()

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ from areno.recipe import Recipe
 from areno.train import parallel
 from areno.train.context import check_context
 from areno.train.devices import Devices
-from areno.train.graphs import Graphs, Shape
+from areno.train.graphs import Shape
 from areno.train.load import compute_dtype, trainable_model
-from areno.train.memory import filler, make_plan
+from areno.train.memory import GRAIN, filler, make_plan
 from areno.train.optimizer import Optimizer
 from areno.train.policy import Plan, Policy
 from areno.train.schedule import Schedule
@@ -87,11 +86,11 @@ def assemble(
     set_checkpointing(model, plan.checkpointing)
     policy = Policy(scorer, tokenizer, devices, plan)
     if plan.cuda_graphs:
-        policy.graphs = Graphs(scorer, plan.cuda_graphs, filler(min(64, schedule.data.longest)), device)
-    elif devices.count > 1 and not sharded:
+        policy.capture(filler(min(GRAIN, schedule.data.longest)))
+    elif devices.joined and not sharded:
         policy.trained = parallel.replicate(scorer, has_unused_weights=has_unused_weights)
-    log.info("%s", _describe(facts, plan))
-    return policy, optimizer, facts | {"plan": asdict(plan)}
+    log.info("%s", _describe(facts, policy.plan))
+    return policy, optimizer, facts
 
 
 def _frozen_hash(model: Any) -> str:

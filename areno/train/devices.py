@@ -30,8 +30,10 @@ class Devices:
         self.device: torch.device = accelerator.device
         self.rank: int = accelerator.process_index
         self.count: int = accelerator.num_processes
+        self.joined = dist.is_initialized() and "RANK" in os.environ
+        """Whether a launcher made a group of them, be it a group of one."""
         # Python objects travel between the hosts, so that agreeing on something never waits for a GPU.
-        self._hosts = dist.new_group(backend="gloo") if self.count > 1 else None
+        self._hosts = dist.new_group(backend="gloo") if self.joined else None
 
     @property
     def is_main(self) -> bool:
@@ -43,7 +45,7 @@ class Devices:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` in every process and gives all the results to all. An error in one is raised in all."""
-        if self.count == 1:
+        if not self.joined:
             return [work()]
         result, failure = None, None
         try:
@@ -62,7 +64,7 @@ class Devices:
         return self.each(work if self.is_main else lambda: None)[0]  # type: ignore[arg-type,return-value]
 
     def any(self, flag: bool) -> bool:
-        if self.count == 1:
+        if not self.joined:
             return flag
         votes = torch.tensor(int(flag))
         dist.all_reduce(votes, group=self._hosts)
@@ -70,9 +72,15 @@ class Devices:
 
     def sum(self, values: Tensor) -> Tensor:
         """Adds up a tensor over the devices, in place."""
-        if self.count > 1:
+        if self.joined:
             dist.all_reduce(values)
         return values
+
+
+def leave() -> None:
+    """Ends the group of processes, if there is one."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -42,7 +42,10 @@ def save_final(folder: RunFolder, policy: Policy, recipe: Recipe, record: dict[s
             # The base's embeddings are frozen, and an added token's row is part of the adapter.
             options = {"save_embedding_layers": False} if is_adapter else {}
             policy.model.save_pretrained(draft, state_dict=rest, **options)
-            policy.tokenizer.save_pretrained(draft)
+            try:
+                policy.tokenizer.save_pretrained(draft)
+            except Exception as error:  # the tokenizers library has no class for a full disk
+                raise OSError(str(error)) from error
             RunFolder(draft).save_record(record)
             RunFolder(draft).save_recipe(recipe)
 

@@ -36,7 +36,7 @@ class Graphs:
     """A graph for training at each shape, and one for evaluation at the largest.
 
     Only one runs at a time, so they share a pool of memory, and together take little more than the largest.
-    The weights' gradients must exist: a replay adds to them. So does capturing.
+    The weights' gradients must exist: a replay adds to them. So does capturing, which also changes the scorer's mode.
     """
 
     def __init__(self, scorer: Scorer, shapes: Sequence[Shape], filler: Row, device: torch.device) -> None:
@@ -57,7 +57,6 @@ class Graphs:
             self._training = {shape: _Graph(scorer, blank(shape), self._pool) for shape in sorted(shapes, reverse=True)}
             with torch.no_grad():
                 self._evaluation = {largest: _Graph(scorer.eval(), blank(largest), self._pool)}
-            scorer.train()
         torch.cuda.current_stream().wait_stream(stream)
 
     def score(self, rows: Sequence[Row], training: bool) -> tuple[Batch, Scores] | None:

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from transformers import CONFIG_MAPPING, AutoConfig, BitsAndBytesConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
 from areno.data import load_tokenizer
@@ -77,7 +77,9 @@ def trainable_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: 
     model = base_model(recipe, tokenizer, dtype if recipe.lora else torch.float32, device)
     if recipe.model.adapter:
         model = _with_adapter(model, recipe.model.adapter, trainable=True)
-        if not recipe.lora:
+        if recipe.lora:
+            _check_added_tokens_train(model, recipe.model, tokenizer)
+        else:
             model = model.merge_and_unload().requires_grad_()
     elif recipe.lora:
         model = add_lora(model, **recipe.lora.model_dump(), **_added_token_options(model, recipe.model, tokenizer))
@@ -94,7 +96,7 @@ def base_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch
     settings, config = recipe.model, load_config(recipe.model)
     torch.manual_seed(recipe.train.seed)
     model = (_random if settings.init == "random" else _pretrained)(settings, config, dtype, device)
-    _fit_vocabulary(model, len(tokenizer))
+    _fit_vocabulary(model, settings, len(tokenizer))
     return model
 
 
@@ -197,13 +199,33 @@ def _nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
 
 
 @torch.no_grad()
-def _fit_vocabulary(model: Any, size: int) -> None:
+def _fit_vocabulary(model: Any, settings: Model, size: int) -> None:
     """A new token starts as the mean of the old ones, which leaves the model's predictions nearly as they were."""
     known = model.get_input_embeddings().weight.shape[0]
-    if size > known:
+    if size > known and size != _own_vocabulary(settings):
         model.resize_token_embeddings(size, mean_resizing=False)
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             table.weight[known:] = table.weight[:known].mean(0, dtype=torch.float32)
+
+
+def _own_vocabulary(settings: Model) -> int | None:
+    """Some models come with a token or two that they have no embedding for, and are left so."""
+    with suppress(OSError, ValueError):
+        if settings.init == "pretrained":
+            return len(AutoTokenizer.from_pretrained(settings.name, **_source(settings)))
+    return None
+
+
+def _check_added_tokens_train(model: Any, settings: Model, tokenizer: Any) -> None:
+    """An adapter brings its own list of the tokens that it trains."""
+    listed = model.active_peft_config.trainable_token_indices or []
+    trained = next(iter(listed.values())) if isinstance(listed, dict) else listed
+    for token in settings.added_tokens:
+        if tokenizer.convert_tokens_to_ids(token) not in trained:
+            raise InputError(
+                f"model.added_tokens: {settings.adapter} does not train {token!r}. "
+                "Merge it with `areno export`, and add the token to the merged model"
+            )
 
 
 def _added_token_options(model: Any, settings: Model, tokenizer: Any) -> dict[str, Any]:

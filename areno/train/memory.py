@@ -2,8 +2,10 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import psutil
@@ -13,6 +15,7 @@ from areno.data import Row, TokenSequence, balance, micro_batches
 from areno.data.batch import collate
 from areno.engine import set_checkpointing
 from areno.recipe import Recipe
+from areno.recipe.schema import Train
 from areno.train.devices import Devices
 from areno.train.estimate import MOST_TOKENS, activation_bytes
 from areno.train.graphs import Shape
@@ -27,6 +30,8 @@ HEADROOM = 0.9
 """The share of free memory that a plan may use. The rest goes to fragmentation."""
 GRAIN = 64
 """Sizes are multiples of this, so that all of them run the same compiled kernels."""
+GRAPH_MEMORY = 1.5
+"""Times an eager pass's: graphs hold their memory for good, and sampling needs its own beside it."""
 MOST_GRAPHS = 8
 PASSES_PER_GRAPH = 100
 """Capturing a graph costs about as much as its closer fit saves in this many passes."""
@@ -41,36 +46,35 @@ def make_plan(
     """Call it once the optimiser's state is allocated. On a GPU it tries passes out, which spoils the gradients."""
     settings, device = recipe.train, devices.device
     shares = _sample_shares(schedule, devices.count)
-    longest_row, longest = int(schedule.data.token_counts[schedule.visited()].max()), schedule.data.longest
-    wanted = MOST_TOKENS.get(device.type, MOST_TOKENS["cpu"])
+    longest_row = int(schedule.data.token_counts[schedule.visited()].max())
+    longest = min(longest_row, schedule.data.longest)  # of a sequence; a row may have two
+    largest = _round_up(max(_size(share, packing) for share in shares))
     if recipe.method == "grpo":  # these rows are only the prompts
         longest_row = longest = longest + recipe.grpo.max_new_tokens
-    elif packing:
-        wanted = min(wanted, _round_up(max(Shape.of(share).tokens for share in shares)))
-    candidates = list(_candidates(recipe, wanted, _round_up(longest_row), packing))
+        largest = _round_up(longest * settings.batch_size * recipe.grpo.group_size)
+    candidates = _candidates(settings, device, largest, longest_row, packing)
 
     if device.type != "cuda":
-        return next((plan for plan in candidates if _fits_host(scorer, plan, longest_row)), candidates[-1])
+        fitting = (plan for plan in candidates if _fits_host(scorer, plan, longest_row))
+        return devices.on_main(lambda: next(fitting, candidates[-1]))
     if settings.parallel == "fsdp":  # running out of memory halfway through a sharded pass cannot be undone
-        tokens = min(wanted, TOKENS_WHEN_SHARDED) if settings.micro_batch_tokens == "auto" else None
-        plan = next(plan for plan in candidates if plan.checkpointing or settings.checkpointing is False)
-        return replace(plan, micro_batch_tokens=tokens or plan.micro_batch_tokens)
+        return next((plan for plan in candidates if plan.checkpointing), candidates[0])
 
-    reserved = sum(weight.nbytes for weight in scorer.parameters() if weight.requires_grad) if devices.count > 1 else 0
-    room = min(devices.each(lambda: _free_bytes(device))) * HEADROOM - reserved  # DDP keeps buckets of gradients
+    buckets = sum(weight.nbytes for weight in scorer.parameters() if weight.requires_grad) if devices.joined else 0
+    room = min(devices.each(_free_bytes)) * HEADROOM - buckets  # DDP's, of gradients
     for plan in candidates:
-        peak = max(devices.each(lambda: _try_out(scorer, plan, longest, longest_row, device)))  # noqa: B023
+        peak = max(devices.each(partial(_try_out, scorer, plan, longest, longest_row, device)))
         if peak <= room:
             break
-    # Graphs hold their memory for good, so sampling and evaluating need as much again beside it.
-    possible = capturable and packing and not plan.checkpointing
-    if possible and recipe.engine.cuda_graphs is not False:
-        passes = [Shape.of(rows) for share in shares for rows in micro_batches(share, plan.micro_batch_tokens)]
-        count = schedule.steps * len(passes) // len(shares)
-        gains = recipe.method != "grpo" and 1.5 * peak <= room and _launch_bound(scorer, passes)
-        if gains or recipe.engine.cuda_graphs is True:
-            return replace(plan, cuda_graphs=graph_shapes(passes, plan.micro_batch_tokens, count))
-    return plan
+
+    wish = recipe.engine.cuda_graphs
+    if not (wish and capturable and packing) or plan.checkpointing:
+        return plan
+    passes = [Shape.of(rows) for share in shares for rows in micro_batches(share, plan.micro_batch_tokens)]
+    if wish == "auto" and (recipe.method == "grpo" or GRAPH_MEMORY * peak > room or not _launch_bound(scorer, passes)):
+        return plan
+    count = schedule.steps * len(passes) // len(shares)
+    return replace(plan, cuda_graphs=graph_shapes(passes, plan.micro_batch_tokens, count))
 
 
 def graph_shapes(passes: Sequence[Shape], most_tokens: int, count: int) -> tuple[Shape, ...]:
@@ -91,16 +95,24 @@ def filler(length: int) -> Row:
     return Row((TokenSequence(np.arange(length, dtype=np.int32) % 16, np.arange(length) > 0),))
 
 
-def _candidates(recipe: Recipe, wanted: int, longest_row: int, packing: bool) -> Iterator[Plan]:
-    """The plans that the recipe allows, fastest first."""
-    settings = recipe.train
-    sizes = [wanted if settings.micro_batch_tokens == "auto" else settings.micro_batch_tokens]
-    floor = max(FEWEST_TOKENS, longest_row)
-    while settings.micro_batch_tokens == "auto" and sizes[-1] > floor:
-        sizes.append(max(_round_up(sizes[-1] // 2), floor))
-    for checkpointing in (False, True, "offload") if settings.checkpointing == "auto" else (settings.checkpointing,):
-        for tokens in sizes:
-            yield Plan(tokens, packing, checkpointing)  # type: ignore[arg-type]
+def _candidates(settings: Train, device: torch.device, largest: int, longest_row: int, packing: bool) -> list[Plan]:
+    """The plans that the recipe allows, fastest first. None makes room for more than the `largest` step has."""
+    if settings.micro_batch_tokens == "auto":
+        most = MOST_TOKENS.get(device.type, MOST_TOKENS["cpu"])
+        sizes = [min(largest, most, TOKENS_WHEN_SHARDED if settings.parallel == "fsdp" else most)]
+        floor = max(FEWEST_TOKENS, _round_up(longest_row))
+        while sizes[-1] > floor:
+            sizes.append(max(_round_up(sizes[-1] // 2), floor))
+    else:
+        sizes = [min(largest, settings.micro_batch_tokens)]
+    modes: Any = (False, True, "offload") if settings.checkpointing == "auto" else (settings.checkpointing,)
+    return [Plan(tokens, packing, checkpointing) for checkpointing in modes for tokens in sizes]
+
+
+def _size(rows: Sequence[Row], packing: bool) -> int:
+    """The tokens in a micro-batch of all these rows, padding included."""
+    lengths = [len(sequence) for row in rows for sequence in row.sequences]
+    return sum(lengths) if packing else len(lengths) * max(lengths)
 
 
 def _sample_shares(schedule: Schedule, devices: int) -> list[list[Row]]:
@@ -130,7 +142,7 @@ def _try_out(scorer: Scorer, plan: Plan, longest: int, longest_row: int, device:
     return math.inf
 
 
-def _free_bytes(device: torch.device) -> float:
+def _free_bytes() -> float:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     cap = torch.cuda.get_per_process_memory_fraction(torch.cuda.current_device()) * total

@@ -61,6 +61,16 @@ class Policy:
         """What a training pass calls: the scorer, or DDP around it."""
         self.graphs: Graphs | None = None
 
+    def capture(self, filler: Row) -> None:
+        """Records the plan's CUDA graphs on a made-up row, or gives them up if they do not fit."""
+
+        def record() -> None:
+            shapes = self.plan.cuda_graphs
+            self.graphs = Graphs(self.scorer, shapes, filler, self.devices.device) if shapes else None
+
+        self.within_memory(record, [filler])
+        self.scorer.train()
+
     def passes(self, rows: Sequence[Row]) -> Iterator[Pass]:
         """Runs this device's share of the rows. In training, call backward on each pass before taking the next."""
         training = self.scorer.training
@@ -72,7 +82,7 @@ class Policy:
         for number, group in enumerate(own + stand_ins):
             with parallel.holding_gradients(self.trained, training and number < needed - 1):
                 yield Pass(group, *self._forward(group), counts=number < len(own))
-        if training and self.graphs and self.devices.count > 1:
+        if training and self.graphs and self.devices.joined:
             parallel.average_gradients(self.scorer, self.devices)
 
     def logprobs(self, rows: Sequence[Row]) -> list[list[Tensor]]:
@@ -121,7 +131,7 @@ class Policy:
             try:
                 return work()
             except torch.OutOfMemoryError as error:
-                if self.devices.count > 1:  # the others are waiting inside an exchange, which cannot be taken back
+                if self.devices.joined or isinstance(self.scorer, FSDPModule):  # an exchange cannot be taken back
                     log.error("out of memory; lower train.micro_batch_tokens or set train.checkpointing, and resume")
                     raise
                 self._economise(max(rows, key=lambda row: row.token_count), error)

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Literal
@@ -30,7 +31,7 @@ from areno.train.loop import fit
 from areno.train.report import write_report
 from areno.train.samples import answer_samples, save_samples
 from areno.train.schedule import Schedule
-from areno.train.stopping import RunStoppedError
+from areno.train.stopping import RunStoppedError, stop_requests
 from areno.train.trackers import check_installed
 
 log = logging.getLogger(__name__)
@@ -46,88 +47,117 @@ def run(recipe: Recipe, *, resume: bool, overwrite: bool) -> Path:
         devices.on_main(lambda: held.enter_context(folder.locked()))
         earlier = devices.on_main(lambda: folder.admit(recipe, resume=resume, overwrite=overwrite))
         tokenizer = load_tokenizer(recipe)
-        data = prepare(recipe, tokenizer)
+        data = prepare(recipe, tokenizer, quiet=not devices.is_main)
         if earlier:
             _check_same_data(folder, earlier, data)
         if earlier and devices.on_main(lambda: earlier["status"] == "finished" and folder.final.is_dir()):
             log.info("%s has already finished", folder.path)
         else:
-            _train(recipe, tokenizer, data, devices, folder, earlier)
+            _Run(recipe, tokenizer, data, devices, earlier).execute()
     return folder.path
 
 
-def _train(
-    recipe: Recipe, tokenizer: Any, data: Prepared, devices: Devices, folder: RunFolder, earlier: dict[str, Any] | None
-) -> None:
-    objective = OBJECTIVES[recipe.method](recipe)
-    schedule = Schedule(recipe.train, data.train)
-    checkpoints = Checkpoints(folder, devices, recipe.train.keep)
-    checkpoint = checkpoints.latest() if earlier else None
-    policy, optimizer, facts = assemble(recipe, tokenizer, objective, schedule, devices, earlier)
-    record = {
-        "format": FORMAT,
-        "id": earlier["id"] if earlier else uuid.uuid4().hex,
-        "steps": schedule.steps,
-        "versions": _versions(),
-        **facts,
-        "data_hash": data.hash,
-        "data": data.summary,
-        "recipe": recipe.model_dump(mode="json"),
-    }
+class _Run:
+    """Making one loads the model and writes nothing, so an earlier run is replaced only by one that can start."""
 
-    def begin() -> None:
-        if not earlier:
-            folder.clear()  # only now, when the new run is known to start
-        folder.save_record(record | {"status": "running"})
-        folder.save_recipe(recipe)
-
-    def end(status: str) -> dict[str, Any]:
-        on_gpu = devices.device.type == "cuda"
-        usage = {"peak_memory": torch.cuda.max_memory_allocated()} if on_gpu else {}
-        return record | usage | {"status": status, "plan": asdict(policy.plan)}
-
-    def add_samples(moment: Literal["before", "after"]) -> None:
-        if recipe.train.samples and not (recipe.train.parallel == "fsdp" and devices.count > 1):  # it may not fit whole
-            with policy.generating() as model:
-                devices.on_main(
-                    lambda: save_samples(folder.path, moment, answer_samples(model, tokenizer, recipe, data))
-                )
-
-    with _explaining(folder):
-        devices.on_main(begin)
-        status = "failed"
+    def __init__(
+        self, recipe: Recipe, tokenizer: Any, data: Prepared, devices: Devices, earlier: dict[str, Any] | None
+    ) -> None:
+        self.recipe, self.data, self.devices, self.resumes = recipe, data, devices, bool(earlier)
+        self.folder = RunFolder(recipe.output)
+        self.objective = OBJECTIVES[recipe.method](recipe)
+        self.schedule = Schedule(recipe.train, data.train)
+        self.checkpoints = Checkpoints(self.folder, devices, recipe.train.keep)
+        self.checkpoint = self.checkpoints.latest() if earlier else None
         try:
-            objective.start(policy, data, checkpoints.once, schedule.visited().tolist())
-            if not checkpoint:
-                add_samples("before")
-            done = restore(checkpoint, optimizer.state()) if checkpoint else 0
-            if earlier:
-                log.info("resuming after step %d of %d", done, schedule.steps)
-            with Journal(folder, policy, recipe.train.trackers, done, schedule.steps) as journal:
-                done = fit(policy, objective, optimizer, schedule, data.eval, journal, checkpoints, done)
-            if done < schedule.steps:
-                status = "stopped"
-                raise RunStoppedError(f"stopped after step {done} of {schedule.steps}")
-            save_final(folder, policy, recipe, end("finished"))
-            status = "finished"
-            add_samples("after")
-        finally:
-            if devices.is_main:
-                with suppress(*() if status == "finished" else (OSError,)):  # the first error is the one to tell
-                    folder.save_record(end(status))
-                    write_report([folder.path], folder.path / "report.html")
-    log.info("the result is in %s, and the report in %s", folder.final, folder.path / "report.html")
+            self.policy, self.optimizer, facts = assemble(
+                recipe, tokenizer, self.objective, self.schedule, devices, earlier
+            )
+        except torch.OutOfMemoryError as error:
+            remedy = "model.quantize: nf4" if recipe.lora else "LoRA, or train.parallel: fsdp on several devices"
+            raise InputError(f"the model does not fit in the free memory of {devices.name}. Try {remedy}") from error
+        self.facts = {
+            "id": earlier["id"] if earlier else uuid.uuid4().hex,
+            "steps": self.schedule.steps,
+            "versions": _versions(),
+            **facts,
+            "data_hash": data.hash,
+            "data": data.summary,
+            "recipe": recipe.model_dump(mode="json"),
+        }
+
+    def execute(self) -> None:
+        with _explaining(self.folder):
+            self.devices.on_main(self._open)
+            try:
+                done = self._train()
+            except BaseException:
+                with suppress(OSError):  # the first error is the one to tell
+                    self._close("failed")
+                raise
+            if done < self.schedule.steps:
+                self._close("stopped")
+                raise RunStoppedError(f"stopped after step {done} of {self.schedule.steps}; add --resume to go on")
+            try:
+                self._add_samples("after")
+            finally:
+                self._close("finished")
+        log.info("the result is in %s, and the report in %s", self.folder.final, self.folder.path / "report.html")
+
+    def _train(self) -> int:
+        policy, objective, optimizer, schedule = self.policy, self.objective, self.optimizer, self.schedule
+        objective.start(policy, self.data, self.checkpoints.once, schedule.visited().tolist())
+        if self.checkpoint:
+            done = restore(self.checkpoint, optimizer.state())
+        else:
+            done = 0
+            self._add_samples("before")
+        if self.resumes:
+            log.info("resuming after step %d of %d", done, schedule.steps)
+        with Journal(self.folder, policy, self.recipe.train.trackers, done, schedule.steps) as journal:
+            done = fit(policy, objective, optimizer, schedule, self.data.eval, journal, self.checkpoints, done)
+        if done == schedule.steps:
+            with stop_requests():  # to stop now would only lose the result
+                save_final(self.folder, policy, self.recipe, self._record("finished"))
+        return done
+
+    def _add_samples(self, moment: Literal["before", "after"]) -> None:
+        def answer(model: Any) -> None:
+            save_samples(self.folder.path, moment, answer_samples(model, self.policy.tokenizer, self.recipe, self.data))
+
+        is_split = self.recipe.train.parallel == "fsdp" and self.devices.count > 1  # and may not fit on one device
+        if self.recipe.train.samples and not is_split:
+            with self.policy.generating() as model:
+                self.devices.on_main(partial(answer, model))
+
+    def _open(self) -> None:
+        if not self.resumes:
+            self.folder.clear()
+        self.folder.save_record(self._record("running"))
+        self.folder.save_recipe(self.recipe)
+
+    def _close(self, status: str) -> None:
+        if self.devices.is_main:
+            self.folder.save_record(self._record(status))
+            write_report([self.folder.path], self.folder.path / "report.html")
+
+    def _record(self, status: str) -> dict[str, Any]:
+        """run.json"""
+        usage = {"peak_memory": torch.cuda.max_memory_allocated()} if self.devices.device.type == "cuda" else {}
+        return {"format": FORMAT, "status": status, "plan": asdict(self.policy.plan), **usage, **self.facts}
 
 
 @contextmanager
 def _explaining(folder: RunFolder) -> Iterator[None]:
-    """Adds to the reason for stopping what is saved, and how to go on."""
+    """Adds to the reason for stopping what is saved."""
     try:
         yield
     except (RunStoppedError, OSError, SafetensorError) as error:
-        reason = str(error) if isinstance(error, RunStoppedError) else f"cannot write to {folder.path}: {error}"
-        saved = f"{folder.checkpoints[-1]} is intact" if folder.checkpoints else "There is no checkpoint yet"
-        raise RunStoppedError(f"{reason}. {saved}; add --resume to go on") from error
+        reason = str(error)
+        if not isinstance(error, RunStoppedError):
+            reason = f"cannot write to {folder.path}: {error}. Make room, and add --resume to go on"
+        saved = f"{folder.checkpoints[-1]} is intact" if folder.checkpoints else "There is no checkpoint"
+        raise RunStoppedError(f"{reason}. {saved}") from error
 
 
 def _check_same_data(folder: RunFolder, earlier: dict[str, Any], data: Prepared) -> None:

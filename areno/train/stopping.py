@@ -1,5 +1,6 @@
 """Ending a run early, in good order."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ def stop_requests() -> Iterator[list[int]]:
     def hold(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
+        if number == signal.SIGINT and "RANK" not in os.environ:  # not `print`, which this may have interrupted
+            os.write(2, b"\nsaving after this step; another Ctrl-C quits without that\n")
         received.append(number)
 
     # Only the main thread may set handlers.

@@ -5,9 +5,9 @@
     python scripts/benchmarks/epoch.py gsm8k-train.jsonl cpu:areno,trl --steps 6 # SmolLM2-135M-Instruct, float32
 
 On a GPU: random weights at published shapes, in bf16. Everywhere: SmolLM2's chat template, the loss on the answer,
-LoRA of rank 16 on all seven projections, fused AdamW, no checkpointing, no evaluation. Each contender has a process of
-its own, and areno an empty token cache. Rows per second are those after the warm-up. The whole time is the process's:
-imports, loading, tokenizing, compiling and saving included.
+LoRA of rank 16 on all seven projections, fused AdamW, no checkpointing, evaluation or sample answers. Each contender
+has a process of its own, and areno an empty token cache. Rows per second are those after the warm-up. The whole time
+is the process's: imports, loading, tokenizing, compiling and saving. TRL runs on a CPU only before version 1.15.
 """
 
 import argparse

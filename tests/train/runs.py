@@ -4,11 +4,12 @@ The processes are forked from a server that has imported torch already, so each 
 """
 
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from areno.train.launch import STORE
 from tests import tiny
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+ON_ONE_CORE = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -78,7 +80,9 @@ class Command:
     def __init__(self, *arguments, ranks=1, prepare=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        environment = os.environ | ON_ONE_CORE
+        with mock.patch.dict(os.environ, ON_ONE_CORE):
+            multiprocessing.forkserver.ensure_running()
         if ranks > 1:
             environment |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": LOOPBACK}
             environment[STORE] = str(Path(self._folder.name) / "store")
@@ -109,7 +113,6 @@ def _run(arguments, environment, rank, prepare, log):
     if STORE in environment:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
         os.dup2(os.pipe()[0], 0)  # as from a launcher that stays alive
-    torch.set_num_threads(1)
     sys.stdout = sys.stderr = log.open("a", buffering=1)
     if prepare:
         prepare(rank)

@@ -1,7 +1,9 @@
 """What only a GPU has: graphs, a host that runs ahead, and a limit on memory."""
 
-import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ from safetensors.torch import load_file
 import areno
 from areno.train import loop
 from areno.train.journal import Journal
+from areno.train.launch import STORE
 from tests import tiny
+from tests.train.runs import LOOPBACK, record
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +30,7 @@ def train(folder, name, model=None, **sections):
 
 
 def plan(run):
-    return json.loads((run / "run.json").read_text())["plan"]
+    return record(run)["plan"]
 
 
 def assert_same_curves(run, other, rel):
@@ -71,6 +75,20 @@ def test_resuming_under_graphs_and_dropout_is_exact(tmp_path):
 def test_fsdp_on_one_device(tmp_path, lora):
     sharded = train(tmp_path, "fsdp", lora=lora, train={"parallel": "fsdp", "samples": 1})
     assert_same_curves(sharded, train(tmp_path, "plain", lora=lora), rel=3e-3)
+
+
+def test_a_group_of_one_over_nccl(tmp_path):
+    plain = train(tmp_path, "plain")
+    ways = {"ddp": "engine.cuda_graphs=false", "graphs": "engine.cuda_graphs=true", "fsdp": "train.parallel=fsdp"}
+    script = "import areno\nfrom areno.recipe import load_recipe\n" + "".join(
+        f"areno.train(load_recipe('plain/recipe.yaml', ['output={name}', '{way}', 'train.save_every=4']))\n"
+        for name, way in ways.items()
+    )
+    group = {STORE: str(tmp_path / "store"), "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    group |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | group, check=True)
+    for name in ways:
+        assert_same_curves(tmp_path / name, plain, rel=3e-3)
 
 
 def test_float16_follows_bfloat16(tmp_path):

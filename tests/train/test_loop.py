@@ -154,6 +154,21 @@ def test_embeddings_and_head_train_as_in_stock_transformers(tmp_path, tied, sect
     )
 
 
+def test_an_adapter_keeps_its_added_tokens_and_takes_no_others(tmp_path):
+    first = train(tmp_path, "first", model={"added_tokens": ["tiger"]})
+    second = train(tmp_path, "second", model={"adapter": str(first / "final")})
+    assert tiny.metrics(second, "eval_loss")[0] == pytest.approx(tiny.metrics(first, "eval_loss")[-1], rel=1e-5)
+    with pytest.raises(InputError, match="does not train 'piano'"):
+        train(tmp_path, model={"adapter": str(first / "final"), "added_tokens": ["tiger", "piano"]})
+
+
+def test_a_spare_token_in_the_models_own_tokenizer_adds_no_embedding(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.save_pretrained(tiny.model_folder(tmp_path / "model"))
+    assert len(weights(train(tmp_path, lora=False))["lm_head.weight"]) == tiny.VOCABULARY
+
+
 def test_a_model_without_a_plugin_trains_unfused(tmp_path):
     tiny.model_folder(tmp_path / "model", "gpt2")
     run = train(tmp_path)
