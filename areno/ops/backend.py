@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,11 @@ def rows_of(x: Tensor) -> Tensor:
     """`x` as a matrix whose rows are dense, which is all that a kernel asks of a view. Copies only where it must."""
     x = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
+
+
+def dense(x: Tensor | None) -> Any:
+    """An optional argument, contiguous."""
+    return None if x is None else x.contiguous()
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:

@@ -29,7 +29,7 @@ def test_documents_shorter_than_the_kernel_and_across_runs(backend, device, dtyp
 
 
 @pytest.mark.parametrize(
-    ("length", "channels", "width", "activation"), [(1, 8, 4, "silu"), (33, 130, 2, None), (5, 3, 1, "silu")]
+    ("length", "channels", "width", "activation"), [(1, 8, 4, "silu"), (33, 260, 2, None), (5, 3, 1, "silu")]
 )
 def test_a_slice_of_a_batch_without_a_bias(backend, device, length, channels, width, activation):
     wide, weight = torch.randn(2, length, channels + 5, device=device), torch.randn(width, channels, device=device)

@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import ceil_div, rows_of
-from areno.ops.device import store
+from areno.ops.backend import ceil_div, dense, rows_of
+from areno.ops.device import sigmoid, store
 
-SIZES = {"RUN": 32, "RUNS": 4, "BLOCK": 128, "STAGES": 4}
+SIZES = {"RUN": 32, "RUNS": 4, "BLOCK": 256, "STAGES": 4}
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _place(length: int, RUN: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constex
 def _parameters(
     weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
-    taps = ()
+    taps: tl.tuple = ()
     for k in tl.static_range(WIDTH):
         taps += (tl.load(weight + channel * WIDTH + k, channel < CHANNELS, 0.0).to(tl.float32),)
     return taps, 0.0 if bias is None else tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
@@ -50,7 +50,7 @@ def _starts_document(seq_idx: tl.tensor, origin: tl.tensor, token: tl.tensor, le
 @triton.jit
 def _slide(window: tl.tuple, newest: tl.tensor, starts: tl.tensor) -> tl.tuple:
     """The window one token on. A new document finds it empty."""
-    slid = ()
+    slid: tl.tuple = ()
     for k in tl.static_range(1, len(window)):
         slid += (tl.where(starts, 0.0, window[k]),)
     return slid + (newest,)  # noqa: RUF005 (Triton has no starred expressions)
@@ -64,8 +64,17 @@ def _weighted_sum(window: tl.tuple, taps: tl.tuple, offset: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def _add_products(sums: tl.tuple, factors: tl.tuple, x: tl.tensor, age: tl.tensor) -> tl.tuple:
+    """sums + factors · x, at the newest place of the window and the `age` places before it."""
+    grown: tl.tuple = ()
+    for k in tl.static_range(len(sums)):
+        grown += (tl.where(age >= len(sums) - 1 - k, sums[k] + factors[k] * x, sums[k]),)
+    return grown
+
+
+@triton.jit
 def _zeros(WIDTH: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    window = ()
+    window: tl.tuple = ()
     for _ in tl.static_range(WIDTH):
         window += (tl.zeros((RUNS, BLOCK), tl.float32),)
     return window
@@ -87,7 +96,7 @@ def _convolution_kernel(
         window = _slide(window, newest, _starts_document(seq_idx, origin, token, length))
         total = _weighted_sum(window, taps, offset)
         if SILU:
-            total *= tl.sigmoid(total)
+            total *= sigmoid(total)
         store(y + (origin + token) * CHANNELS + channel, total, inside & (step >= 0))
 
 
@@ -114,14 +123,10 @@ def _convolution_backward_kernel(
         age = tl.where(starts, 0, age + 1)
         if SILU:
             total = _weighted_sum(window, taps, offset)
-            gate = tl.sigmoid(total)
+            gate = sigmoid(total)
             d_total *= gate * (1 + total * (1 - gate))
 
-        pending = _slide(pending, tl.zeros((RUNS, BLOCK), tl.float32), False)
-        grown = ()
-        for k in tl.static_range(WIDTH):
-            grown += (tl.where(age >= WIDTH - 1 - k, pending[k] + taps[k] * d_total, pending[k]),)
-        pending = grown
+        pending = _add_products(_slide(pending, tl.zeros((RUNS, BLOCK), tl.float32), False), taps, d_total, age)
         done = token - (WIDTH - 1)
         finished = (done >= first) & (done < length) & (channel < CHANNELS)
         store(dx + (origin + done) * DX_STRIDE + channel, pending[0], finished)
@@ -129,10 +134,7 @@ def _convolution_backward_kernel(
         if sums is not None:
             own = tl.where(step < RUN, d_total, 0.0)
             d_offset += own
-            grown = ()
-            for k in tl.static_range(WIDTH):
-                grown += (d_taps[k] + own * window[k],)
-            d_taps = grown
+            d_taps = _add_products(d_taps, window, own, WIDTH)
 
     if sums is not None:
         sums += tl.program_id(0).to(tl.int64) * (WIDTH + 1) * CHANNELS + channel
@@ -180,13 +182,13 @@ def backward(
 class CausalConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, silu: bool) -> Tensor:
-        small = [None if t is None else t.contiguous() for t in (weight, bias, seq_idx)]
-        ctx.save_for_backward(x, *small)
+        weight, bias, seq_idx = map(dense, (weight, bias, seq_idx))
+        ctx.save_for_backward(x, weight, bias, seq_idx)
         ctx.silu = silu
-        return forward(x, *small, silu)
+        return forward(x, weight, bias, seq_idx, silu)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx = dy.new_empty(dy.shape)
-        return dx, *backward(*ctx.saved_tensors, ctx.silu, dy, dx, any(ctx.needs_input_grad[1:])), None, None
+        (x, weight, bias, seq_idx), dx = ctx.saved_tensors, dy.new_empty(dy.shape)
+        return dx, *backward(x, weight, bias, seq_idx, ctx.silu, dy, dx, any(ctx.needs_input_grad[1:])), None, None

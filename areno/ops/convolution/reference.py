@@ -11,7 +11,7 @@ def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tenso
     length, width = x.shape[1], weight.shape[1]
     padded, taps = F.pad(widen(x), (0, 0, width - 1, 0)), widen(weight).unbind(1)
     y = padded[:, width - 1 :] * taps[-1]
-    linked = True
+    linked = x.new_ones((), dtype=torch.bool)
     for shift in range(1, width):
         window = slice(width - 1 - shift, width - 1 - shift + length)
         earlier = padded[:, window]

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import ceil_div, power_of_two, rows_of
-from areno.ops.device import store
+from areno.ops.backend import ceil_div, dense, power_of_two, rows_of
+from areno.ops.device import sigmoid, store
 from areno.ops.gated_norm.reference import Norm
 
 TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
@@ -31,7 +31,7 @@ def _gated_norm_kernel(
     inside = (row < rows) & in_group
     value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
     z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
-    out = value * z * tl.sigmoid(z)
+    out = value * z * sigmoid(z)
     if weight is not None:
         normed = value if BEFORE_GATE else out
         out *= tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + eps)
@@ -56,8 +56,8 @@ def _gated_norm_backward_kernel(
         value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
         z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
         d_product = tl.load(dy + row * DY_STRIDE + column, inside, 0.0).to(tl.float32)
-        sigmoid = tl.sigmoid(z)
-        opening = z * sigmoid
+        s = sigmoid(z)
+        opening = z * s
 
         # In either order y = product · scale · weight. The orders differ only in whose RMS gives the scale.
         d_value = 0.0
@@ -73,7 +73,7 @@ def _gated_norm_backward_kernel(
             else:
                 d_product += d_normed
         store(dx + row * WIDTH + column, d_product * opening + d_value, inside)
-        store(d_gate + row * D_GATE_STRIDE + column, d_product * value * (sigmoid + opening * (1 - sigmoid)), inside)
+        store(d_gate + row * D_GATE_STRIDE + column, d_product * value * (s + opening * (1 - s)), inside)
     if sums is not None:
         tl.store(sums + tl.program_id(0) * WIDTH + column, tl.sum(d_weight, 0, keep_dims=True), in_group)
 
@@ -114,7 +114,7 @@ def backward(
 class GatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
-        weight = None if weight is None else weight.contiguous()
+        weight = dense(weight)
         ctx.save_for_backward(x, gate, weight)
         ctx.norm = norm
         return forward(x, gate, weight, norm)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from areno.ops.backend import dense
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.borders import entering_states, swap_for_gradients
 from areno.ops.state_space.decay import Decay, decay, decay_backward
@@ -86,7 +87,3 @@ class FusedSSD(torch.autograd.Function):
         saved, wanted = ctx.saved_tensors, Operands(*ctx.needs_input_grad[3:])
         decays, given, per_head = Decay(*saved[:2]), Operands(*saved[2:]), wanted.A or wanted.D or wanted.bias
         return None, None, None, *backward(given, decays, ctx.steps, as_rows(dy), dense(d_final), Operands(), per_head)
-
-
-def dense(x: Tensor | None) -> Any:
-    return None if x is None else x.contiguous()

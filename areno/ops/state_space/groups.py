@@ -63,7 +63,7 @@ def _group_kernel(
         tl.store(shares + place + t, weight * tl.sum(product * queries.to(tl.float32), 1))
         total += product * (weight * delta if REVERSE else weight)[:, None]
 
-    rows = tl.num_programs(0) // tiles * length.to(tl.int64)
+    rows = (tl.num_programs(0) // tiles).to(tl.int64) * length
     store_tile(dq + (split * rows + row) * dq_stride + group * N, t, left, dq_stride, n, N, total)
 
 

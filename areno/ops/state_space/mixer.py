@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from areno.ops.backend import dense
 from areno.ops.convolution import kernels as convolution
 from areno.ops.gated_norm import kernels as gated_norm
 from areno.ops.gated_norm.reference import Norm
 from areno.ops.state_space import fused
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.decay import Decay
-from areno.ops.state_space.fused import Operands, dense
+from areno.ops.state_space.fused import Operands
 
 
 class Layout(NamedTuple):
@@ -27,7 +28,7 @@ class Layout(NamedTuple):
     g: int
     n: int
 
-    def split(self, projected: Tensor) -> list[Tensor]:
+    def split(self, projected: Tensor) -> tuple[Tensor, ...]:
         """The gate; x, B and C together; and dt."""
         return projected.split_with_sizes([self.h * self.p, self.h * self.p + 2 * self.g * self.n, self.h], 2)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import ceil_div, use_triton
+from areno.ops.backend import ceil_div, dense, use_triton
 from areno.ops.checks import check
 from areno.ops.state_space import reference
 from areno.ops.state_space.arguments import Steps, check_projection
@@ -79,7 +79,7 @@ class _Stage(torch.autograd.Function):
     def forward(ctx: Any, kernel: Callable[..., Any], formula: Callable[..., Any], *tensors: Tensor | None) -> Any:
         ctx.formula = formula
         ctx.save_for_backward(*tensors)
-        return kernel(*(None if t is None else t.contiguous() for t in tensors))
+        return kernel(*map(dense, tensors))
 
     @staticmethod
     @once_differentiable
