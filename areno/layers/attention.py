@@ -12,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 from areno.layers.linear import join, project
 from areno.layers.norm import epsilon, fusable_norm
 from areno.layers.role import Role, has_cache, stock
-from areno.ops.attention import causal_attention
+from areno.ops.attention import LARGEST_HEAD, causal_attention
 from areno.ops.attention.documents import Documents
 from areno.ops.rotary import split_and_rope
 from areno.ops.rotary.reference import HeadNorm
@@ -29,6 +29,10 @@ class Attention(Role):
 
     def objection(self, module: Any) -> str | None:
         return None if getattr(module, "is_causal", True) else "it is not causal"
+
+    def capturable(self, module: Any) -> bool:
+        """Where our kernels do not serve, attention goes document by document, and the host must know the borders."""
+        return not getattr(module, "attention_dropout", 0) and getattr(module, "head_dim", 0) <= LARGEST_HEAD
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         if "documents" not in kwargs:

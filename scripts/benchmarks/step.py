@@ -1,11 +1,12 @@
 """One training step on a GPU: areno beside its peers and the floor.
 
     python scripts/benchmarks/step.py                           # the whole table
-    python scripts/benchmarks/step.py 1b:areno,liger 8b:floor   # some of it
+    python scripts/benchmarks/step.py 1b:train,liger 8b:floor   # some of it
 
 Random weights at published shapes, bf16, every token trained, fused AdamW, LoRA of rank 16 on all seven projections.
 A figure is the median of 10 steps by the host's clock. The floor is the frozen products, forward and input gradient,
-plus PyTorch's attention. Peers patch transformers for good, so each contender gets a process of its own.
+plus PyTorch's attention. `train` is the step of `areno train`: packed rows, CUDA graphs, and clipping too. `patch` is
+`areno.patch` in the same plain loop as the peers. Peers change transformers for good, so each gets a process of its own.
 """
 
 import argparse
@@ -36,12 +37,13 @@ class Work:
 
 
 WORKS = {
-    "1b": Work("llama-1b", 4, "floor,areno,areno-packed,areno-streams,unsloth,compile,liger,stock"),
-    "8b": Work("llama-8b", 2, "floor,areno,areno-fp8,unsloth,compile,liger"),
-    "1b-full": Work("llama-1b", 4, "areno,liger", lora=False),
-    "8b-16k": Work("llama-8b", 1, "areno-offload", length=16384, checkpointing=True, cap_gb=24),
-    "8b-nf4": Work("llama-8b", 1, "areno,unsloth", nf4=True, checkpointing=True, cap_gb=10),
+    "1b": Work("llama-1b", 4, "floor,train,train-streams,patch,unsloth,compile,liger,stock"),
+    "8b": Work("llama-8b", 2, "floor,train,train-fp8,patch,unsloth,compile,liger"),
+    "1b-full": Work("llama-1b", 4, "patch,liger", lora=False),
+    "8b-16k": Work("llama-8b", 1, "patch-offload", length=16384, checkpointing=True, cap_gb=24),
+    "8b-nf4": Work("llama-8b", 1, "patch,unsloth", nf4=True, checkpointing=True, cap_gb=10),
 }
+OURS = ("train", "patch")
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": PROJECTIONS}
 
 
@@ -132,21 +134,22 @@ def training_step(work: Work, contender: str, tokenizer: str = "") -> Callable[[
     if contender == "floor":
         return floor(work)
     name, _, variant = contender.partition("-")
-    if name == "areno":
+    if name in OURS:
         model = areno_model(work, variant)
     else:
         model = unsloth_model(work, tokenizer) if name == "unsloth" else transformers_model(work, name)
     model.train()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
     ids = torch.randint(100, SHAPES[work.shape]["vocab_size"], (work.rows, work.length), device="cuda")
-    inputs = {"input_ids": ids, "labels": ids}
-    if variant == "packed":  # as `areno train` passes them, which takes our attention kernels instead of cuDNN's
-        inputs = {name: x.view(1, -1) for name, x in inputs.items()}
-        inputs["position_ids"] = torch.arange(work.length, device="cuda").repeat(1, work.rows)
+    torch.cuda.reset_peak_memory_stats()
+    if name == "train":
+        from loop_step import loop_step
+
+        return loop_step(model, ids)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
 
     def step() -> None:
         with torch.autocast("cuda", torch.bfloat16):
-            loss = model(**inputs, use_cache=False).loss
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -157,14 +160,16 @@ def training_step(work: Work, contender: str, tokenizer: str = "") -> Callable[[
 def run(name: str, contender: str, tokenizer: str) -> dict[str, Any]:
     work = WORKS[name]
     step = training_step(work, contender, tokenizer)
+    captured = torch.cuda.max_memory_allocated() if contender.startswith("train") else 0
     torch.cuda.empty_cache()
-    if work.cap_gb and contender.startswith("areno"):
+    if work.cap_gb and contender.startswith(OURS):
         torch.cuda.set_per_process_memory_fraction(work.cap_gb * 1e9 / torch.cuda.mem_get_info()[1])
     step()
     torch.cuda.empty_cache()
     with measure.alone():
         step()
-        peak, ms = measure.peak_bytes(step), measure.wall_ms(step, 10 if work.length <= 2048 else 3)
+        peak = max(measure.peak_bytes(step), captured)
+        ms = measure.wall_ms(step, 10 if work.length <= 2048 else 1)
         busy = measure.busy_ms(step)
         torch.cuda.empty_cache()
     return {"ms": ms, "busy": busy, "tokens/s": 1e3 * work.rows * work.length / ms, "GiB": peak / 2**30}

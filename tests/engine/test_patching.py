@@ -77,7 +77,8 @@ def test_patching_leaves_modes_gradients_and_the_random_state_alone():
     model.model.layers[0].eval()
     modes, state = [module.training for module in model.modules()], torch.get_rng_state()
     with torch.no_grad():
-        assert not areno.patch(model).skipped
+        patch = areno.patch(model)
+    assert (patch.skipped, patch.capturable) == ({}, False)  # attention dropout needs the host
     assert [module.training for module in model.modules()] == modes
     assert torch.equal(torch.get_rng_state(), state)
     assert all(parameter.grad is None for parameter in model.parameters())

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,3 +86,16 @@ def test_fp8_products_are_as_close_as_three_bits_allow(device):
     expected = outputs_and_gradients(lambda x: x @ weight.double().T, [x.double()])
     for ours, truth in zip(actual, expected, strict=True):
         assert max(map(relative_error, ours, truth)) < 0.06  # in every row, whatever its size
+
+
+def test_the_gated_mlp_on_fp8_weights_stays_near_the_exact_one(backend, device):
+    (w1, f1), (w2, f2) = (matrices(*shape, 16, device, torch.bfloat16) for shape in [(64, (128, 128)), (128, (64,))])
+
+    def mlp(form, x, *factors):
+        first, second = projection(w1, factors), projection(w2, factors[-2:])
+        return lora_mlp(x, first._replace(weight=form(w1)), second._replace(weight=form(w2)), Gate("silu"))
+
+    inputs = [torch.randn(40, 64, device=device, dtype=torch.bfloat16), *f1, *f2]
+    actual = outputs_and_gradients(partial(mlp, lambda w: Fp8(*zip(*map(quantize_rows, w), strict=True))), inputs)
+    expected = outputs_and_gradients(partial(mlp, Dense), [x.double() for x in inputs])
+    assert max(map(relative_error, actual, expected)) < 0.08

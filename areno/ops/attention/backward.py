@@ -14,7 +14,7 @@ from areno.ops.device import dot, narrow
 @triton.jit(do_not_specialize=["length", "window"])
 def attention_query_gradient(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STARTS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, DOUT: tl.tensor,
-    DELTA: tl.tensor, DQ: tl.tensor, length: int, window: int, scale: float,
+    DELTA: tl.tensor, DQ: tl.tensor, length: int, window: int, SCALE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -38,19 +38,19 @@ def attention_query_gradient(
             key = tl.where(first < clear, first, first + gap) + tl.arange(0, KEYS)
             k = load_head(K + kv_head, key, length, KV_HEADS, DIM, MASKED)
             v = load_head(V + kv_head, key, length, KV_HEADS, DIM, MASKED)
-            s, unit, slope = scores(q, k, scale, SOFTCAP)
+            s, unit, slope = scores(q, k, SCALE, SOFTCAP)
             dp = dot(dout, tl.trans(v))
             if MASKED:
                 s = tl.where((key[None, :] >= first_key[:, None]) & (key[None, :] <= query[:, None]), s, -float("inf"))
             ds = tl.exp2(s * unit - lse[:, None]) * (dp - delta[:, None]) * slope
             dq = dot(narrow(ds, k.dtype), k, dq)
-    store_head(DQ + q_head, query, length, HEADS, DIM, dq * scale)
+    store_head(DQ + q_head, query, length, HEADS, DIM, dq * SCALE)
 
 
 @triton.jit(do_not_specialize=["length", "window"])
 def attention_key_value_gradients(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, ENDS: tl.tensor, LSE: tl.tensor, DOUT: tl.tensor, DELTA: tl.tensor,
-    DK: tl.tensor, DV: tl.tensor, length: int, window: int, scale: float,
+    DK: tl.tensor, DV: tl.tensor, length: int, window: int, SCALE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -77,7 +77,7 @@ def attention_key_value_gradients(
             q = load_head(Q + (tokens * HEADS + head) * DIM, query, length, HEADS, DIM, MASKED)
             dout = load_head(DOUT + (tokens * HEADS + head) * DIM, query, length, HEADS, DIM, MASKED)
             statistic = (row.to(tl.int64) * HEADS + head) * padded(length) + query
-            s, unit, slope = scores(k, q, scale, SOFTCAP)
+            s, unit, slope = scores(k, q, SCALE, SOFTCAP)
             dp = dot(v, tl.trans(dout))
             p = tl.exp2(s * unit - tl.load(LSE + statistic)[None, :])
             ds = p * (dp - tl.load(DELTA + statistic)[None, :]) * slope
@@ -86,5 +86,5 @@ def attention_key_value_gradients(
                 p, ds = tl.where(visible, p, 0.0), tl.where(visible, ds, 0.0)
             dv = dot(narrow(p, q.dtype), dout, dv)
             dk = dot(narrow(ds, q.dtype), q, dk)
-    store_head(DK + kv_head, key, length, KV_HEADS, DIM, dk * scale)
+    store_head(DK + kv_head, key, length, KV_HEADS, DIM, dk * SCALE)
     store_head(DV + kv_head, key, length, KV_HEADS, DIM, dv)

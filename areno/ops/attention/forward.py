@@ -14,7 +14,7 @@ from areno.ops.device import LOG2_E, dot, narrow
 @triton.jit(do_not_specialize=["length", "window"])
 def attention_forward(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STARTS: tl.tensor, SINKS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor,
-    length: int, window: int, scale: float,
+    length: int, window: int, SCALE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -34,7 +34,7 @@ def attention_forward(
         start, stop, gap = walk(begin, clear, edge, end, MASKED)
         for first in range(start, stop, KEYS):
             key = tl.where(first < clear, first, first + gap) + tl.arange(0, KEYS)
-            s, unit, _ = scores(q, load_head(K + kv_head, key, length, KV_HEADS, DIM, MASKED), scale, SOFTCAP)
+            s, unit, _ = scores(q, load_head(K + kv_head, key, length, KV_HEADS, DIM, MASKED), SCALE, SOFTCAP)
             if MASKED:
                 s = tl.where((key[None, :] >= first_key[:, None]) & (key[None, :] <= query[:, None]), s, -float("inf"))
             new_top = tl.maximum(top, tl.max(s, 1) * unit)

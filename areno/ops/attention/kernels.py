@@ -14,8 +14,8 @@ from areno.ops.backend import ceil_div, has_large_shared_memory, power_of_two
 
 # Bytes in a head -> (queries, keys, warps, stages) of the forward, the query gradient and the key-value gradients.
 LARGE_TILES = {
-    128: ((128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
-    256: ((128, 128, 8, 3), (128, 64, 8, 3), (64, 128, 8, 2)),
+    128: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+    256: ((64, 64, 4, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
 }
 SMALL_TILES = {
     128: ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),

@@ -30,13 +30,15 @@ def store_head(HEAD: tl.tensor, token: tl.tensor, length: int, heads: int, DIM: 
 
 
 @triton.jit
-def scores(a: tl.tensor, b: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def scores(
+    a: tl.tensor, b: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """(s, unit, slope): s · unit is the score a·bᵀ in base 2, and slope the derivative of the soft cap."""
     s = dot(a, tl.trans(b))
     if SOFTCAP is None:
-        unit, slope = scale * LOG2_E, 1.0
+        unit, slope = SCALE * LOG2_E, 1.0
     else:
-        s = tanh(s * (scale / SOFTCAP))
+        s = tanh(s * (SCALE / SOFTCAP))
         unit, slope = SOFTCAP * LOG2_E, 1 - s * s
     return s, unit, slope
 

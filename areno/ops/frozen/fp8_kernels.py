@@ -5,30 +5,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.ops.backend import ceil_div, power_of_two, rows_of
+from areno.ops.backend import ceil_div, rows_of
 from areno.ops.frozen.fp8 import FP8, LARGEST
 
+NARROW_TILE, WIDE_TILE = (1, 4096, 4), (4, 4096, 32)
+"""(rows, columns, warps). In a wide matrix several rows share each read of the factors."""
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["rows"])
 def _quantize_rows(
-    X: tl.tensor, FACTORS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, width: int, stride: int,
-    LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
+    X: tl.tensor, FACTORS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, rows: int, width: int, stride: int,
+    LARGEST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program reads its row once for the largest value and once more, from the cache, to round it."""
-    row = tl.program_id(0).to(tl.int64)
-    top = tl.full((COLUMNS,), 1e-30, tl.float32)
+    """A program reads its rows once for their largest values and once more, from the cache, to round them."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    top = tl.full((ROWS, COLUMNS), 1e-30, tl.float32)
     for ROUND in tl.static_range(2):
-        scale = tl.max(top) / LARGEST
+        scale = tl.max(top, 1, keep_dims=True) / LARGEST
         for start in range(0, width, COLUMNS):
-            column = start + tl.arange(0, COLUMNS)
-            x = tl.load(X + row * stride + column, column < width, 0.0).to(tl.float32)
+            column = start + tl.arange(0, COLUMNS)[None, :]
+            inside = (row < rows) & (column < width)
+            x = tl.load(X + row * stride + column, inside, 0.0).to(tl.float32)
             if FACTORS is not None:
                 x *= tl.load(FACTORS + column, column < width, 0.0)
             if ROUND:
-                tl.store(VALUES + row * width + column, (x * (1 / scale)).to(tl.float8e4nv), column < width)
+                tl.store(VALUES + row * width + column, (x * (1 / scale)).to(tl.float8e4nv), inside)
             else:
                 top = tl.maximum(top, tl.abs(x))
-    tl.store(SCALES + row, scale)
+    tl.store(SCALES + row, scale, row < rows)
 
 
 @triton.jit
@@ -42,9 +46,10 @@ def _transpose(X: tl.tensor, Y: tl.tensor, rows: int, columns: int, TILE: tl.con
 def quantize_rows(x: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
     x = rows_of(x)
     values, scales = x.new_empty(x.shape, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
-    columns = min(power_of_two(x.shape[1]), 4096 if x.shape[1] <= 8192 else 16384)
-    warps = max(columns // 512, 1)
-    _quantize_rows[(len(x),)](x, factors, values, scales, x.shape[1], x.stride(0), LARGEST, columns, num_warps=warps)
+    rows, columns, warps = WIDE_TILE if x.shape[1] > 8192 and factors is not None else NARROW_TILE
+    _quantize_rows[(ceil_div(len(x), rows),)](
+        x, factors, values, scales, *x.shape, x.stride(0), LARGEST, rows, columns, num_warps=warps
+    )
     return values, scales
 
 

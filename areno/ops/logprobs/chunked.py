@@ -97,5 +97,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
     """total += alpha · a b, with no rounding to the precision of a and b."""
     if total.dtype == a.dtype or not total.is_cuda:
         total.addmm_(widen(a), widen(b), alpha=alpha)
-    else:
+    elif torch.compiler.is_compiling():  # which takes no `out`
         total.add_(torch.mm(a, b, out_dtype=total.dtype), alpha=alpha)
+    else:
+        torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)

@@ -17,8 +17,8 @@ BLOCK, WARPS = 32768, 32
 
 
 @triton.jit
-def _capped(logits: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor:
-    z = logits.to(tl.float32) * scale
+def _capped(logits: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
+    z = logits.to(tl.float32) * SCALE
     if SOFTCAP is not None:
         z = SOFTCAP * tanh(z / SOFTCAP)
     return z
@@ -26,19 +26,19 @@ def _capped(logits: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _pick(
-    LOGITS: tl.tensor, TARGETS: tl.tensor, UPSTREAM: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int, scale: float,
+    LOGITS: tl.tensor, TARGETS: tl.tensor, UPSTREAM: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int, SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr, IGNORED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     LOGITS += row.to(tl.int64) * vocabulary
     target = tl.load(TARGETS + row).to(tl.int32)
     # A target outside the vocabulary gives NaN: raising an error would take a host synchronisation.
-    chosen = _capped(tl.load(LOGITS + target, (target >= 0) & (target < vocabulary), float("nan")), scale, SOFTCAP)
+    chosen = _capped(tl.load(LOGITS + target, (target >= 0) & (target < vocabulary), float("nan")), SCALE, SOFTCAP)
 
     top, total = -1e30, 0.0
     for start in range(0, vocabulary, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_last"), scale, SOFTCAP)
+        z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_last"), SCALE, SOFTCAP)
         z = tl.where(column < vocabulary, z, -float("inf"))
         new_top = tl.maximum(top, tl.max(z))
         top, total = new_top, total * exp(top - new_top) + tl.sum(exp(z - new_top))
@@ -46,12 +46,12 @@ def _pick(
 
     if UPSTREAM is not None:
         tl.debug_barrier()  # every thread has read the chosen logit before one overwrites it
-        upstream = tl.where(target == IGNORED, 0.0, tl.load(UPSTREAM + row) * scale)
+        upstream = tl.where(target == IGNORED, 0.0, tl.load(UPSTREAM + row) * SCALE)
         share = upstream / total
         last = (tl.cdiv(vocabulary, BLOCK) - 1) * BLOCK
         for start in range(0, vocabulary, BLOCK):
             column = last - start + tl.arange(0, BLOCK)  # backwards: the end of the row is the freshest in the cache
-            z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_first"), scale, SOFTCAP)
+            z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_first"), SCALE, SOFTCAP)
             gradient = tl.where(column == target, upstream, 0.0) - share * exp(z - top)
             if SOFTCAP is not None:
                 gradient *= 1 - (z / SOFTCAP) * (z / SOFTCAP)

@@ -14,7 +14,7 @@ from areno.ops.backend import ceil_div, has_large_shared_memory
 from areno.ops.device import dot, narrow, store
 
 # (rows, columns, warps, stages, programs to aim for)
-LARGE_TILES = {"forward": (64, 64, 4, 3, 1056), "backward": (128, 64, 8, 3, 132)}
+LARGE_TILES = {"forward": (64, 64, 4, 4, 528), "backward": (64, 64, 4, 3, 264)}
 SMALL_TILES = {"forward": (32, 64, 4, 2, 1056), "backward": (32, 64, 4, 2, 528)}
 SMALLEST_TILES = {"forward": (16, 32, 4, 2, 1056), "backward": (16, 32, 4, 2, 528)}
 
@@ -63,7 +63,7 @@ def _gate_forward(
 
 @triton.jit(do_not_specialize=["rows", "span"])
 def _gate_backward(
-    GATE_UP: tl.tensor, T1: tl.tensor, B1: tl.tensor, A2: tl.tensor, DH: tl.tensor, DT2: tl.tensor,
+    GATE_UP: tl.tensor, SCALES: tl.tensor, T1: tl.tensor, B1: tl.tensor, A2: tl.tensor, DH: tl.tensor, DT2: tl.tensor,
     DGATE_UP: tl.tensor, DT1: tl.tensor, DB1_DA2: tl.tensor,
     rows: int, width: int, span: int, R1: tl.constexpr, R2: tl.constexpr, NAME: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
@@ -83,8 +83,9 @@ def _gate_backward(
         at_t1, in_t1 = _thin(row, rows, R1)
         at_t2, in_t2 = _thin(row, rows, R2)
         t1, dt2 = tl.load(T1 + at_t1, in_t1, 0.0), tl.load(DT2 + at_t2, in_t2, 0.0)
-        gate = dot(t1, tl.trans(b_gate), tl.load(GATE_UP + at, inside, 0.0).to(tl.float32))
-        up = dot(t1, tl.trans(b_up), tl.load(GATE_UP + width + at, inside, 0.0).to(tl.float32))
+        scale = 1.0 if SCALES is None else tl.load(SCALES + row[:, None], row[:, None] < rows, 0.0)
+        gate = dot(t1, tl.trans(b_gate), scale * tl.load(GATE_UP + at, inside, 0.0).to(tl.float32))
+        up = dot(t1, tl.trans(b_up), scale * tl.load(GATE_UP + width + at, inside, 0.0).to(tl.float32))
         dh = dot(dt2, a, tl.load(DH + row[:, None].to(tl.int64) * width + column[None, :], inside, 0.0).to(tl.float32))
         value, slope = value_and_slope(gate, NAME)
         h, dgate, dup = narrow(value * up, a.dtype), narrow(dh * up * slope, a.dtype), narrow(dh * value, a.dtype)
@@ -126,9 +127,9 @@ def gate_forward(gate_up: Tensor, t1: Tensor, b1: Tensor, a2: Tensor, activation
 
 
 def gate_backward(
-    gate_up: Tensor, t1: Tensor, b1: Tensor, a2: Tensor, dh: Tensor, dt2: Tensor, activation: str
+    gate_up: Tensor, scales: Tensor | None, t1: Tensor, b1: Tensor, a2: Tensor, dh: Tensor, dt2: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """(d[gate, up], dt1, db1, da2), from dt2 and the frozen part of dh."""
+    """(d[gate, up], dt1, db1, da2), from dt2 and the frozen part of dh. `scales` are the rows' where gate_up is FP8."""
     (rows, r1), (r2, width) = t1.shape, a2.shape
     tile_rows, columns, warps, stages, programs = _tiles(t1, a2, "backward")
     across = ceil_div(width, columns)
@@ -136,7 +137,7 @@ def gate_backward(
     dgate_up, dt1 = t1.new_empty(gate_up.shape), t1.new_empty(across, rows, r1)
     db1_da2 = t1.new_empty(parts, b1.numel() + a2.numel())
     _gate_backward[across, parts](
-        gate_up, t1, b1, a2, dh, dt2, dgate_up, dt1, db1_da2,
+        gate_up, scales, t1, b1, a2, dh, dt2, dgate_up, dt1, db1_da2,
         rows, width, span, r1, r2, activation, tile_rows, columns, stages, num_warps=warps,
     )  # fmt: skip
     db1, da2 = db1_da2.sum(0, dtype=t1.dtype).split([b1.numel(), a2.numel()])

@@ -3,6 +3,7 @@
     t1 = x a1ᵀ    [gate, up] = x W1ᵀ + t1 b1ᵀ    h = f(gate) · up    t2 = h a2ᵀ    y = h W2ᵀ + t2 b2ᵀ
 
 Every product with b1 or a2, forward and backward, happens inside the gate's kernels. h is not kept.
+With FP8 weights, x and the frozen part of [gate, up] are kept in FP8 too: they are most of a step's activations.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from areno.ops.frozen import FrozenWeight
+from areno.ops.frozen.fp8 import Fp8, quantize_rows
 from areno.ops.lora.gate_kernels import gate_backward, gate_forward
 
 
@@ -24,16 +26,21 @@ class LoraMLP(torch.autograd.Function):
         t1 = x @ a1.T
         frozen_gate_up = w1.forward(x)
         h, t2 = gate_forward(frozen_gate_up, t1, b1, a2, activation)
-        ctx.save_for_backward(x, frozen_gate_up, t1, t2, a1, b1, a2, b2)
+        keep = quantize_rows if isinstance(w1, Fp8) else _as_it_is
+        ctx.save_for_backward(*keep(x), *keep(frozen_gate_up), t1, t2, a1, b1, a2, b2)
         ctx.w1, ctx.w2, ctx.activation = w1, w2, activation
         return w2.forward(h, t2, b2.T)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, frozen_gate_up, t1, t2, a1, b1, a2, b2 = ctx.saved_tensors
+        x, x_scales, gate_up, scales, t1, t2, a1, b1, a2, b2 = ctx.saved_tensors
         dt2, db2 = dy @ b2, dy.T @ t2
-        dgate_up, dt1, db1, da2 = gate_backward(frozen_gate_up, t1, b1, a2, ctx.w2.backward(dy), dt2, ctx.activation)
-        da1 = dt1.T @ x
+        dgate_up, dt1, db1, da2 = gate_backward(gate_up, scales, t1, b1, a2, ctx.w2.backward(dy), dt2, ctx.activation)
+        da1 = dt1.T @ (x if x_scales is None else x.to(dy.dtype).mul_(x_scales.to(dy.dtype)))
         dx = ctx.w1.backward(dgate_up, dt1, a1) if ctx.needs_input_grad[0] else None
         return dx, None, da1, db1, None, da2, db2, None
+
+
+def _as_it_is(x: Tensor) -> tuple[Tensor, None]:
+    return x, None

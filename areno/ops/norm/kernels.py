@@ -21,7 +21,7 @@ TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm_forward(
     X: tl.tensor, RESIDUAL: tl.tensor, W: tl.tensor, Y: tl.tensor, S: tl.tensor,
-    rows: int, width: int, x_stride: int, residual_stride: int, eps: float, offset: float,
+    rows: int, width: int, x_stride: int, residual_stride: int, EPS: tl.constexpr, OFFSET: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -33,18 +33,18 @@ def _rms_norm_forward(
         rounded = narrow(s, S.dtype.element_ty)  # the backward, and the next layer, see this very value
         tl.store(S + row * width + column, rounded, inside)
         s = rounded.to(tl.float32)
-    factor = tl.load(W + column, column < width, 0.0).to(tl.float32) + offset
-    store(Y + row * width + column, s * tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) / width + eps) * factor, inside)
+    factor = tl.load(W + column, column < width, 0.0).to(tl.float32) + OFFSET
+    store(Y + row * width + column, s * tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) / width + EPS) * factor, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm_backward(
     S: tl.tensor, W: tl.tensor, DY: tl.tensor, DS: tl.tensor, DX: tl.tensor, DW: tl.tensor,
-    rows: int, width: int, s_stride: int, dy_stride: int, ds_stride: int, eps: float, offset: float,
+    rows: int, width: int, s_stride: int, dy_stride: int, ds_stride: int, EPS: tl.constexpr, OFFSET: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, COLUMNS)[None, :]
-    factor = tl.load(W + column, column < width, 0.0).to(tl.float32) + offset
+    factor = tl.load(W + column, column < width, 0.0).to(tl.float32) + OFFSET
     dw = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -53,7 +53,7 @@ def _rms_norm_backward(
         dy = tl.load(DY + row * dy_stride + column, inside, 0.0).to(tl.float32)
         if DS is not None:
             ds = tl.load(DS + row * ds_stride + column, inside, 0.0)
-        scale = tl.where(row < rows, tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) / width + eps), 0.0)
+        scale = tl.where(row < rows, tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) / width + EPS), 0.0)
         unit, dunit = s * scale, dy * factor
         dx = scale * (dunit - unit * (tl.sum(unit * dunit, 1, keep_dims=True) / width))
         if DS is not None:

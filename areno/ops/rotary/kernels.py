@@ -36,7 +36,7 @@ def _copy(source: tl.tensor, target: tl.tensor, live: tl.tensor, START: tl.const
 def _rope(
     QKV: tl.tensor, Q: tl.tensor, K: tl.tensor, V: tl.tensor, COS: tl.tensor, SIN: tl.tensor,
     WQ: tl.tensor, WK: tl.tensor, DQKV: tl.tensor, DW: tl.tensor,
-    tokens: int, heads: int, kv_heads: int, qkv_stride: int, eps: float, offset: float,
+    tokens: int, heads: int, kv_heads: int, qkv_stride: int, EPS: tl.constexpr, OFFSET: tl.constexpr,
     DIM: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes Q, K and V. Where DQKV is given they hold gradients instead, and DQKV and DW are written."""
@@ -65,11 +65,11 @@ def _rope(
         sin_low, sin_high = _load_halves(SIN + token * (2 * HALF) + column, inside, HALF)
         if WQ is not None:
             x_low, x_high = _load_halves(QKV + token * qkv_stride + head * DIM + column, inside, HALF)
-            scale = tl.rsqrt(tl.sum(x_low * x_low + x_high * x_high, 1, keep_dims=True) / DIM + eps)
+            scale = tl.rsqrt(tl.sum(x_low * x_low + x_high * x_high, 1, keep_dims=True) / DIM + EPS)
             scale = tl.where(live, scale, 0.0)
             x_low, x_high = x_low * scale, x_high * scale
             w_low, w_high = _load_halves((WQ if head < heads else WK) + column, column < HALF, HALF)
-            w_low, w_high = w_low + offset, w_high + offset
+            w_low, w_high = w_low + OFFSET, w_high + OFFSET
         if DQKV is None:
             if WQ is not None:
                 low, high = x_low * w_low, x_high * w_high
