@@ -55,6 +55,9 @@ class Objective(ABC):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
 
+    def prepare(self, model: nn.Module) -> None:  # noqa: B027
+        """Adjust the model once it is loaded, before it is fused or captured."""
+
     def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:  # noqa: B027
         """Look at the data with the starting weights. A resumed run also calls this, before it restores its own.
 

@@ -43,6 +43,7 @@ def assemble(
         recipe = recipe.model_copy(deep=True)
         recipe.model.revision = earlier["model_revision"]
     model = trainable_model(recipe, tokenizer, dtype, home)
+    objective.prepare(model)
     check_context(model, recipe, schedule.data.longest)
     facts = {
         "device": devices.name,
@@ -97,7 +98,7 @@ def _frozen_hash(model: Any) -> str:
     """Of a few values from each frozen weight. A checkpoint holds none of those, and counts on them."""
     frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.is_floating_point()]
     picks = [weight.flatten()[:: weight.numel() // 61 + 1].float() for weight in frozen]
-    return hashlib.sha256(torch.cat(picks).cpu().numpy() if picks else b"").hexdigest()[:16]
+    return hashlib.sha256(torch.cat(picks).cpu().numpy().tobytes() if picks else b"").hexdigest()[:16]
 
 
 def _check_same_base(earlier: dict[str, Any], facts: dict[str, Any], recipe: Recipe) -> None:

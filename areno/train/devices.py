@@ -54,9 +54,9 @@ class Devices:
             failure = error
         outcomes: list[Any] = [None] * self.count
         dist.all_gather_object(outcomes, (result, failure), group=self._hosts)
-        for error in [failure, *(error for _, error in outcomes)]:
-            if error is not None:
-                raise error
+        for raised in [failure, *(theirs for _, theirs in outcomes)]:  # its own first, which has the traceback
+            if raised is not None:
+                raise raised
         return [result for result, _ in outcomes]
 
     def on_main(self, work: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ all at once. The two passes are separate graphs, so that the objective runs betw
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ class Graphs:
 class _Graph:
     """Reads `batch` and writes `output`; then, in training, reads `upstream` and adds to the weights' gradients."""
 
-    def __init__(self, scorer: Scorer, batch: Batch, pool: tuple[int, int]) -> None:
+    def __init__(self, scorer: Scorer, batch: Batch, pool: Any) -> None:
         def forward() -> Tensor:
             logprobs, auxiliary_loss = scorer(batch)
             self.has_auxiliary_loss = auxiliary_loss is not None
@@ -98,7 +98,7 @@ class _Graph:
         self.backward.replay()
 
 
-def _capture(work: Callable[[], T], pool: tuple[int, int]) -> tuple[torch.cuda.CUDAGraph, T]:
+def _capture(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
     """Like `torch.cuda.graph`, which would also empty the allocator's cache for each capture."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog thread goes on polling

@@ -35,7 +35,7 @@ GRAPH_MEMORY = 1.5
 MOST_GRAPHS = 8
 PASSES_PER_GRAPH = 100
 """Capturing a graph costs about as much as its closer fit saves in this many passes."""
-LAUNCH_BOUND = 5e11
+LAUNCH_BOUND = 2e12
 """Tokens times weights per layer, below which launching a layer's kernels can take longer than running them."""
 ROWS_SAMPLED = 4096
 

@@ -1,6 +1,7 @@
 """The update of the weights: unscale, clip, step. The device decides whether to skip it, so the host never waits."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from areno.recipe.schema import Train
 from areno.train.devices import whole
 
-ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-SGD = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+SGD: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
 FIRST_LOSS_SCALE = 2.0**12
 STEPS_TO_DOUBLE_SCALE = 200
 
@@ -23,7 +24,9 @@ class Optimizer:
 
     def __init__(self, model: nn.Module, settings: Train, dtype: torch.dtype) -> None:
         self.settings = settings
-        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.weights: dict[str, Tensor] = {
+            name: weight for name, weight in model.named_parameters() if weight.requires_grad
+        }
         self._moments = {
             kind: {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
             for kind in (("exp_avg", "exp_avg_sq") if settings.optimizer == "adamw" else ())
@@ -48,7 +51,12 @@ class Optimizer:
         finite = (norm + loss).isfinite()
         excess = (norm / self.settings.max_grad_norm).clamp(min=1) if self.settings.max_grad_norm else 1
         self._updates += finite
-        shared = {"lr": lr, "maximize": False, "grad_scale": self.loss_scale * excess, "found_inf": (~finite).float()}
+        shared: dict[str, Any] = {
+            "lr": lr,
+            "maximize": False,
+            "grad_scale": self.loss_scale * excess,
+            "found_inf": (~finite).float(),
+        }
         for decay, names in self._names_by_decay.items():
             weights, gradients = _local([self.weights[name] for name in names]), _local(self._gradients(names))
             if self.settings.optimizer == "adamw":

@@ -1,6 +1,7 @@
 """How several devices hold one model. Each way leaves the mean of the devices' gradients on every device."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -27,10 +28,8 @@ def shard(scorer: Scorer, devices: Devices) -> None:
 
 def _layers(model: nn.Module) -> list[nn.Module]:
     """The decoder layers, less those that share a weight: the root holds them."""
-    names: dict[nn.Parameter, int] = {}
-    for _, weight in model.named_parameters(remove_duplicate=False):
-        names[weight] = names.get(weight, 0) + 1
-    stack = max(
+    names = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    stack: Iterable[nn.Module] = max(
         (module for module in model.modules() if isinstance(module, nn.ModuleList)),
         key=lambda layers: sum(weight.numel() for weight in layers.parameters()),
         default=[],

@@ -91,7 +91,7 @@ class Policy:
         places: dict[int, int] = {id(row): place for place, row in enumerate(rows)}
 
         def own_share() -> dict[int, list[Tensor]]:
-            found = {}
+            found: dict[int, list[Tensor]] = {}
             with self.evaluating():
                 scored = [(done.rows, done.scores.logprobs) for done in self.passes(rows) if done.counts]
             for group, logprobs in scored:

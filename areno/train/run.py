@@ -19,6 +19,7 @@ from areno.data import Prepared, load_tokenizer, prepare
 from areno.errors import InputError
 from areno.objectives.dpo import DPO
 from areno.objectives.grpo import GRPO
+from areno.objectives.objective import Objective
 from areno.objectives.sft import SFT
 from areno.recipe import Recipe
 from areno.train.assemble import assemble
@@ -36,7 +37,7 @@ from areno.train.trackers import check_installed
 
 log = logging.getLogger(__name__)
 
-OBJECTIVES = {"sft": SFT, "dpo": DPO, "grpo": GRPO}
+OBJECTIVES: dict[str, type[Objective]] = {"sft": SFT, "dpo": DPO, "grpo": GRPO}
 LIBRARIES = ("torch", "triton", "transformers", "peft", "accelerate")
 
 
@@ -102,6 +103,8 @@ class _Run:
                 self._add_samples("after")
             finally:
                 self._close("finished")
+        if all("skipped" in line for line in self.folder.metrics() if "lr" in line):
+            log.warning("every step was skipped, so the result is the model that the run started with")
         log.info("the result is in %s, and the report in %s", self.folder.final, self.folder.path / "report.html")
 
     def _train(self) -> int:

@@ -6,18 +6,21 @@
 
 On a GPU: random weights at published shapes, in bf16. Everywhere: SmolLM2's chat template, the loss on the answer,
 LoRA of rank 16 on all seven projections, fused AdamW, no checkpointing, evaluation or sample answers. Each contender
-has a process of its own, and areno an empty token cache. Rows per second are those after the warm-up. The whole time
-is the process's: imports, loading, tokenizing, compiling and saving. TRL runs on a CPU only before version 1.15.
+has a process of its own, with empty caches of kernels and tokens. Rows per second are those after the warm-up.
+The whole time is the process's: imports, loading, tokenizing, compiling and saving.
+A CPU's busy time is summed over its cores. TRL runs on a CPU only before version 1.15.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,44 +29,56 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Clock:
-    """Hears of the end of each step. On a GPU it profiles the last steps of the warm-up, and times those after it."""
+    """Hears of the end of each step. It times a stretch after the warm-up, whose last steps it profiles on a GPU."""
 
     def __init__(self, steps: int) -> None:
         import torch
 
         self.cuda, self.steps = torch.cuda if torch.cuda.is_available() else None, steps
-        self.warm, self.profiled = (15, 5) if self.cuda else (1, 0)
+        self.warm, self.profiled, self.seconds = (15, 2, 2.5) if self.cuda else (1, 0, math.inf)
         self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if self.cuda else None
         self.figures = {"paused": 0.0}
-        self.lock = ExitStack()
+        self.started, self.lock = math.inf, ExitStack()
 
     def tick(self, step: int) -> None:
-        if step not in (self.warm - self.profiled, self.warm, self.steps):
+        if "ms" in self.figures:
             return
+        if step in (self.warm - self.profiled, self.warm):
+            with self._pausing():
+                self._prepare(step)
+            self.started, self.cpu_started = time.perf_counter(), time.process_time()
+        elif step > self.warm and (step == self.steps or time.perf_counter() > self.started + self.seconds):
+            with self._pausing() as now:
+                self._finish(step - self.warm, now)
+
+    def _prepare(self, step: int) -> None:
+        if self.profiler and step < self.warm:
+            import measure
+
+            measure.profile(lambda: None)  # the profiler's first start takes seconds
+            self.lock.enter_context(measure.alone())
+            self.profiler.start()
+        elif self.profiler:
+            self.profiler.stop()
+
+    def _finish(self, steps: int, now: float) -> None:
+        self.figures["ms"] = 1e3 * (now - self.started) / steps
+        self.figures["busy"] = 1e3 * (time.process_time() - self.cpu_started) / steps
+        self.lock.close()
+        if self.cuda and self.profiler:
+            kernels = [event for event in self.profiler.events() if event.device_type.name == "CUDA"]
+            self.figures["busy"] = sum(event.self_device_time_total for event in kernels) / 1e3 / self.profiled
+            self.figures["GiB"] = self.cuda.max_memory_allocated() / 2**30
+        print(f"timed {steps} steps: {self.figures}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def _pausing(self) -> Iterator[float]:
+        """The clock's own work counts towards nothing."""
         if self.cuda:
             self.cuda.synchronize()
         now = time.perf_counter()
-        if step == self.steps:
-            timed = self.steps - self.warm
-            self.figures["ms"] = 1e3 * (now - self.started) / timed
-            self.figures["cpu ms"] = 1e3 * (time.process_time() - self.cpu_started) / timed
-            self.figures["GiB"] = self.cuda.max_memory_allocated() / 2**30 if self.cuda else 0.0
-            self.lock.close()
-        elif self.profiler:
-            self._profile(self.profiler, start=step < self.warm)
-        self.started, self.cpu_started = time.perf_counter(), time.process_time()
-        self.figures["paused"] += self.started - now
-
-    def _profile(self, profiler: Any, start: bool) -> None:
-        import measure
-
-        if start:
-            self.lock.enter_context(measure.alone())
-            profiler.start()
-        else:
-            profiler.stop()
-            kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
-            self.figures["busy"] = sum(event.self_device_time_total for event in kernels) / 1e3 / self.profiled
+        yield now
+        self.figures["paused"] += time.perf_counter() - now
 
 
 def train_areno(model: str, data: Path, steps: int, output: Path, variant: str) -> Clock:
@@ -77,8 +92,7 @@ def train_areno(model: str, data: Path, steps: int, output: Path, variant: str) 
         clock.tick(step)
 
     Journal.add_step = add_step_and_tick  # type: ignore[method-assign,assignment]
-    os.environ["ARENO_CACHE"] = str(output.with_name("cache"))
-    engine = {"": {}, "eager": {"cuda_graphs": False}, "stock": {"patch": False}}[variant]
+    engine = {"cuda_graphs": False} if variant == "eager" else {}
     settings = {"steps": steps, "batch_size": ROWS, "samples": 0, "save_every": 0}
     areno.train({"model": model, "data": str(data), "train": settings, "engine": engine, "output": output})
     return clock
@@ -154,15 +168,17 @@ def work(data: Path, steps: int, model: str, contender: str) -> None:
 
 def table_row(data: Path, steps: int, model: str, contender: str, on_gpu: bool) -> str:
     command = [sys.executable, __file__, str(data), model, contender, "--steps", str(steps), "--worker"]
-    environment = os.environ if on_gpu else os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    started = time.perf_counter()
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    with tempfile.TemporaryDirectory() as caches:
+        names = ("ARENO_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "UNSLOTH_COMPILE_LOCATION")
+        environment = os.environ | {name: f"{caches}/{name.lower()}" for name in names}
+        environment |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        started = time.perf_counter()
+        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
+        elapsed = time.perf_counter() - started
     if done.returncode:
-        print(done.stderr[-3000:], file=sys.stderr)
         return "failed"
     found = json.loads(done.stdout.splitlines()[-1])
-    whole = time.perf_counter() - started - found["paused"]
-    busy, peak = (f"{found['busy']:.1f}", f"{found['GiB']:.2f}") if on_gpu else (f"{found['cpu ms']:.0f}", "")
+    whole, busy, peak = elapsed - found["paused"], f"{found['busy']:.1f}", f"{found['GiB']:.2f}" if on_gpu else ""
     return f"{1e3 * ROWS / found['ms']:.3g} | {found['ms']:.1f} | {busy} | {peak} | {steps} | {whole:.0f}"
 
 
