@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from areno.data import Dataset
 from areno.engine import add_lora, auto_class
+from areno.engine.registry import plugin_for
 from areno.recipe import Recipe
 from areno.train.context import check_context
 from areno.train.load import compute_dtype, load_config
@@ -24,6 +25,7 @@ _FUSED_SHARE, _STOCK_SHARE = 1.4, 2.1
 _INPUTS_SHARE = 0.7  # more, where the weights' gradients need the projections' inputs, or autocast copies them
 _WORKSPACE = 2**29
 """Mostly a chunk of logits."""
+_LOGIT_BYTES = 10  # where the loss is not fused: the logits, in float32 too, and their gradients
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,15 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
         saving = dtype.itemsize - _QUANTIZED_BYTES.get(recipe.model.quantize, dtype.itemsize)
         weights = parameters * dtype.itemsize - quantizable * saving
 
+    embeddings = model.get_input_embeddings().weight
+    # A trained head and embedding each form a float32 gradient before it is added to the step's.
+    workspace = _WORKSPACE + (0 if recipe.lora else 2 * 4 * embeddings.numel())
+    has_fused_loss = recipe.engine.patch and plugin_for(config) is not None
+
     def activations(tokens: int, checkpointing: bool) -> float:
-        fused = recipe.engine.patch and device.type == "cuda"
-        return _WORKSPACE + activation_bytes(model, tokens, dtype, fused=fused, checkpointing=checkpointing)
+        fused = has_fused_loss and device.type == "cuda"
+        logits = 0 if has_fused_loss else tokens * len(embeddings) * _LOGIT_BYTES
+        return workspace + logits + activation_bytes(model, tokens, dtype, fused=fused, checkpointing=checkpointing)
 
     setting, cuda = recipe.train.checkpointing, device.type == "cuda"
     fewest = longest_row if recipe.train.micro_batch_tokens == "auto" else max(tokens, longest_row)
