@@ -81,7 +81,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _ssd(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor) -> Tensor:
-    return ops.ssd(x, dt - 2, -A.abs(), B, C, D=D, dt_softplus=True, seq_idx=_documents(x).seq_idx)
+    bias = torch.full_like(A, -2)  # small steps, so that the state carries far
+    return ops.ssd(x, dt, -A.abs(), B, C, D=D, dt_bias=bias, dt_softplus=True, seq_idx=_documents(x).seq_idx)
 
 
 def _hyper_connection(X: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Tensor:
@@ -101,7 +102,7 @@ CASES: dict[str, tuple] = {
     "linear_logprobs": (_logprobs, (LENGTH, 64), (1000, 64)),
     "causal_conv1d": (_convolution, (1, LENGTH, 64), (64, 4), (64,)),
     "gated_rms_norm": (ops.gated_rms_norm, _ROWS, _ROWS, (128,)),
-    "ssd": (_ssd, (1, LENGTH, 2, 32), (1, LENGTH, 2), (2,), (1, LENGTH, 1, 32), (1, LENGTH, 1, 32), (2,)),
+    "ssd": (_ssd, (1, LENGTH, 4, 32), (1, LENGTH, 4), (4,), (1, LENGTH, 1, 32), (1, LENGTH, 1, 32), (4,)),
     "mhc": (_hyper_connection, (32, 4, 64), (24, 256), (3,), (24,)),
 }
 """A function, and the shapes of its arguments."""

@@ -12,9 +12,8 @@ from areno.data import Encoder, load_tokenizer
 from areno.engine import load_adapter
 from areno.errors import InputError
 from areno.recipe import Recipe, load_recipe
-from areno.recipe.schema import Model
 from areno.train.folder import RunFolder
-from areno.train.load import base_model, compute_dtype, load
+from areno.train.load import base_model, compute_dtype, load, run_tokenizer
 
 
 @dataclass
@@ -38,12 +37,8 @@ class Subject:
 
     @cached_property
     def encoder(self) -> Encoder:
-        """With the tokenizer that the run saved, so the files that it was made from may be gone."""
-        recipe = self.recipe.model_copy(deep=True)
-        if self.run and self.run.final.is_dir():
-            recipe.model = Model(name=str(self.run.final), trust_remote_code=recipe.model.trust_remote_code)
-            recipe.data.chat_template = None
-        return Encoder(load_tokenizer(recipe), recipe.data.template_options)
+        tokenizer = run_tokenizer(self.run) if self.run else load_tokenizer(self.recipe)
+        return Encoder(tokenizer, self.recipe.data.template_options)
 
     @property
     def device(self) -> torch.device:

@@ -55,7 +55,8 @@ def test_eval_of_a_plain_model_on_plain_text_is_transformers_own_loss(run, tmp_p
     file = tiny.write_jsonl(tmp_path / "text.jsonl", [{"text": "red green blue"}])
     ids = torch.tensor([tiny.tokenizer()("red green blue<|im_end|>")["input_ids"]])
     card = scores(run.parent / "model", "--data", file)
-    assert card["model"]["loss"] == pytest.approx(tiny.model()(ids, labels=ids).loss.item(), rel=1e-5)
+    rounding = 1e-3 if torch.cuda.is_available() else 1e-5  # a GPU scores a plain model in bfloat16
+    assert card["model"]["loss"] == pytest.approx(tiny.model()(ids, labels=ids).loss.item(), rel=rounding)
     assert card["answered"] == 0
     assert "--data" in shell("eval", run.parent / "model").err
 

@@ -29,8 +29,9 @@ SETTINGS = {
 }
 CHECKPOINTING = {"gradient_checkpointing": True}
 REENTRANT = CHECKPOINTING | {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
-# Tracing and autograd are where a patch can go wrong. Inductor would only add a minute of C++ compilation on a CPU.
-COMPILED = {"torch_compile_backend": "inductor" if torch.cuda.is_available() else "aot_eager", "tf32": False}
+TRACED = {"torch_compile_backend": "aot_eager", "tf32": False}
+# On a CPU, inductor would only add a minute of C++ compilation.
+COMPILED = TRACED | ({"torch_compile_backend": "inductor"} if torch.cuda.is_available() else {})
 
 
 def plain(model, settings):
@@ -92,9 +93,9 @@ def _fresh_compiler():
         (sft, False, {"padding_free": True, "max_length": None}),
         (dpo, False, {}),
         (dpo, True, CHECKPOINTING),
-        # A compiler cannot trace TRL's kernel while the interpreter runs it.
-        pytest.param(sft, False, COMPILED, marks=pytest.mark.gpu),
-        pytest.param(dpo, True, COMPILED, marks=pytest.mark.gpu),
+        # TRL's own kernel cannot be traced in the interpreter, and inductor fails to compile it.
+        pytest.param(sft, False, TRACED, marks=pytest.mark.gpu),
+        pytest.param(dpo, True, TRACED, marks=pytest.mark.gpu),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )

@@ -37,7 +37,7 @@ def train(folder, config=None, **sections):
 
 @torch.no_grad()
 def logits(model):
-    return model.eval()(input_ids=IDS).logits.float()
+    return model.eval()(input_ids=IDS.to(model.device)).logits.float().cpu()
 
 
 def error(found, expected):
