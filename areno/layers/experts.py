@@ -85,8 +85,8 @@ def _project(x: Tensor, dispatch: Dispatch, experts: Any, wrappers: list[Any], n
         if wrapper.parameter_name == name and not wrapper.disable_adapters:
             for adapter in filter(wrapper.lora_A.__contains__, wrapper.active_adapters):
                 a, b = _factors(wrapper, adapter, x.dtype)
-                low_rank = F.grouped_mm(x, a.mT, offs=dispatch.ends)
-                out = out.add_(F.grouped_mm(low_rank, b, offs=dispatch.ends), alpha=wrapper.scaling[adapter])
+                low_rank = F.grouped_mm(x, a.mT, offs=dispatch.ends) * wrapper.scaling[adapter]
+                out = out.add_(F.grouped_mm(low_rank, b, offs=dispatch.ends))
     return out
 
 

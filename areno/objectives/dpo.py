@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from areno.data import Dataset, Prepared, Row
@@ -35,8 +35,10 @@ class Pair(Row):
 
 
 class DPO(Objective):
+    def prepare(self, model: nn.Module) -> None:
+        disable_dropout(model)
+
     def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:
-        disable_dropout(policy.model)
         self._reference: dict[bytes, list[float]] = {}
         self._score_reference(policy, once, "train", data.train, visited)
         if data.eval is not None:

@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from areno.data import Encoder, Prepared, Row, TokenSequence
 from areno.data.batch import Batch
-from areno.errors import InputError
 from areno.objectives.generation import Completion, generate
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import StartingWeights, disable_dropout
@@ -58,12 +57,13 @@ class GRPO(Objective):
         self._rewards = Rewards(recipe.grpo.rewards)
         self._idle_notice_due = True
 
+    def prepare(self, model: nn.Module) -> None:
+        disable_dropout(model)
+
     def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:
         for dataset in filter(None, (data.train, data.eval)):
-            self._check_room(policy.model.config, dataset.longest)
             for row in dataset:
                 self._rewards.check(row.fields, row.where)
-        disable_dropout(policy.model)
         self._stop_ids = Encoder(policy.tokenizer, self.recipe.data.template_options).stop_ids
         self._start = StartingWeights(policy.model) if self.settings.kl else None
 
@@ -137,14 +137,6 @@ class GRPO(Objective):
         with policy.generating() as model:
             attempts = policy.spread(work, tasks)
         return [attempts[start : start + size] for start in range(0, len(attempts), size)]
-
-    def _check_room(self, config: Any, longest: int) -> None:
-        limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-        if limit and longest + self.settings.max_new_tokens > limit:
-            raise InputError(
-                f"The longest prompt has {longest} tokens and grpo.max_new_tokens is {self.settings.max_new_tokens}, "
-                f"but the model has {limit} positions. Lower grpo.max_new_tokens or data.max_length."
-            )
 
     def _notice_if_idle(self, groups: list[list[Attempt]], rollouts: list[Rollout]) -> None:
         """Says why a run begins with nothing to learn from. Later on, that only means it has learnt the task."""

@@ -11,14 +11,24 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+DECODING = "areno_decoding"
 
 
 def can_replay(model: Any) -> bool:
     """Whether a transformers model is on a GPU, and keeps no state between steps but keys and values."""
     if model.device.type != "cuda" or not model._can_compile_fullgraph or model._is_stateful:
+        return False
+    if model.is_remote_code() or not model.is_backend_compatible():  # its attention may go by the implementation's name
         return False
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         return False
@@ -36,11 +46,34 @@ def static_cache(model: Any, length: int) -> Cache:
 @contextmanager
 def replaying(model: Any) -> Iterator[None]:
     """Inside, `model.generate` with a `static_cache` replays its steps."""
+    attention = model.config._attn_implementation
     model.get_compiled_call = lambda config: _Step(model)
+    if attention == "sdpa":
+        model.config._attn_implementation = DECODING
     try:
         yield
     finally:
         del model.get_compiled_call
+        model.config._attn_implementation = attention
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    """transformers' SDPA, less its copy of the whole cache for each query head that shares a key head.
+
+    With one new token, those heads can stand in the place of a sequence of queries.
+    """
+    batch, heads, length, _ = query.shape
+    # cuDNN would compile for each new shape.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        if length > 1 or options.get("position_bias") is not None:
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        grouped = query.reshape(batch, key.shape[1], heads // key.shape[1], -1)
+        out = F.scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
+    return out.reshape(batch, 1, heads, -1), None
+
+
+AttentionInterface.register(DECODING, _attend)
+AttentionMaskInterface.register(DECODING, sdpa_mask)
 
 
 class _Step:
@@ -56,7 +89,7 @@ class _Step:
             return self._try_out(inputs)
         if not self.recordable:
             return self.forward(**inputs)
-        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
         if self.graph is None:
             self.graph, self.inputs = torch.cuda.CUDAGraph(), tensors
             with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):

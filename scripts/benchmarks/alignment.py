@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measure import alone, sharing
+from measure import alone
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 MODEL = {
@@ -44,7 +44,6 @@ VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "trl": {
         "default": {},
         "checkpointing": {"gradient_checkpointing": True},
-        "by-length": {"train_sampling_strategy": "group_by_length"},
     },
 }
 
@@ -59,10 +58,7 @@ class Stopwatch(TrainerCallback):
         self.locks, self.seconds = locks, 0.0
 
     def before(self, step: int) -> None:
-        if step == 2 and self.warm > 1:  # the first step compiles, which would keep others waiting
-            self.locks.enter_context(sharing())
         if step == self.warm + 1:
-            self.locks.close()
             self.locks.enter_context(alone())
             self.start = time.perf_counter()
         if step == self.warm + self.timed + 1:

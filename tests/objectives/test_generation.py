@@ -74,7 +74,7 @@ def test_a_batch_that_does_not_fit_is_halved(model):
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [
-        ("llama", {}),
+        ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
         ("mistral", {"sliding_window": 4}),
         ("gemma3_text", {"sliding_window": 4, "head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}),

@@ -123,8 +123,3 @@ def test_rows_without_the_answer_are_refused_before_sampling(tmp_path, sampled):
     with pytest.raises(InputError, match=r"train\.jsonl:1: .*'answer'"):
         areno.train(runs.grpo_recipe(tmp_path, grpo={"rewards": "exact_match"}))
     assert not sampled
-
-
-def test_completions_must_fit_the_models_positions(tmp_path):
-    with pytest.raises(InputError, match="the model has 2048 positions"):
-        areno.train(runs.grpo_recipe(tmp_path, grpo={"max_new_tokens": 2040}))

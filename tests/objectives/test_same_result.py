@@ -1,6 +1,7 @@
 """Resuming and the number of processes change nothing in DPO and GRPO, whose reference is the starting policy."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import pytest
 import areno
 from areno.train.journal import Journal
 from areno.train.launch import STORE
-from areno.train.policy import Policy
 from tests import tiny
 from tests.objectives import runs
 
@@ -31,7 +31,7 @@ def recipe(folder, method, lora, name, **train):
 
 
 @pytest.mark.parametrize(("method", "lora"), CASES)
-def test_a_resumed_run_is_exact(tmp_path, monkeypatch, method, lora):
+def test_a_resumed_run_is_exact(tmp_path, monkeypatch, caplog, method, lora):
     settings = {"optimizer": "adamw", "lr": 1e-3, "save_every": 2}
     whole = areno.train(recipe(tmp_path, method, lora, "whole", **settings))
     broken, add_step = recipe(tmp_path, method, lora, "broken", **settings), Journal.add_step
@@ -44,9 +44,10 @@ def test_a_resumed_run_is_exact(tmp_path, monkeypatch, method, lora):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Journal, "add_step", crash_in_step_3)
         areno.train(broken)
-    if method == "dpo":  # whose reference was kept
-        monkeypatch.delattr(Policy, "logprobs")
+    caplog.set_level(logging.INFO, "areno")
+    caplog.clear()
     resumed = areno.train(broken, resume=True)
+    assert "resuming after step 2" in caplog.text and "with the starting policy" not in caplog.text
 
     for metric in ("loss", "eval_loss", "margin", "kl", "completions"):
         assert tiny.metrics(resumed, metric) == tiny.metrics(whole, metric)
