@@ -17,6 +17,8 @@ from areno.train.scorer import Scorer
 
 T = TypeVar("T")
 
+GRADIENT_BYTES_AT_ONCE = 2**28
+
 
 class Shape(NamedTuple):
     """What a packed micro-batch is padded to."""
@@ -81,7 +83,9 @@ class _Graph:
         self.batch = batch
         self.forward, output = _capture(forward, pool)
         self.output, self.upstream = output.detach(), torch.zeros_like(output)
-        self.backward = _capture(lambda: output.backward(self.upstream), pool)[0] if scorer.training else None
+        self.backward = None
+        if scorer.training:
+            self.backward, _ = _capture(lambda: _add_gradients(scorer, output, self.upstream), pool)
 
     def __call__(self, batch: Batch) -> Scores:
         for name in ("input_ids", "position_ids", "rows", "targets"):
@@ -96,6 +100,16 @@ class _Graph:
         assert self.backward is not None
         self.upstream.copy_(gradient)
         self.backward.replay()
+
+
+def _add_gradients(scorer: Scorer, output: Tensor, upstream: Tensor) -> None:
+    """`output.backward(upstream)`. Adapters are hundreds of small matrices, so theirs are added in a few kernels."""
+    weights = [weight for weight in scorer.parameters() if weight.requires_grad]
+    if sum(weight.nbytes for weight in weights) > GRADIENT_BYTES_AT_ONCE:
+        output.backward(upstream)
+        return
+    gradients = torch.autograd.grad(output, weights, upstream, materialize_grads=True)
+    torch._foreach_add_([weight.grad for weight in weights], gradients)  # type: ignore[arg-type,misc]
 
 
 def _capture(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
