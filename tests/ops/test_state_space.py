@@ -77,11 +77,11 @@ def test_weak_and_strong_decay_over_several_chunks(backend, device, decay):
     assert_follows_the_recurrence(draw(device, 520, torch.bfloat16, h=1, **DECAYS[decay]))
 
 
-@pytest.mark.parametrize("programs", [1, 3])
-def test_a_walk_in_one_piece_and_in_uneven_segments(device, programs, monkeypatch):
-    """On a GPU that runs so few programs at once, five chunks make one segment, or three."""
+@pytest.mark.parametrize("multiprocessors", [1, 2])
+def test_a_walk_in_one_piece_and_in_uneven_segments(device, multiprocessors, monkeypatch):
+    """On so small a GPU five chunks make one segment forwards and two back, or three each way."""
     monkeypatch.setenv("ARENO_BACKEND", "triton")
-    monkeypatch.setattr("areno.ops.state_space.tiling.PROGRAMS", programs)
+    monkeypatch.setattr("areno.ops.state_space.tiling.MULTIPROCESSORS", multiprocessors)
     assert_follows_the_recurrence(draw(device, 260, h=1, rate=0.1), numbered(device, [30, 200, 30]))
 
 

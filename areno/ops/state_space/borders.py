@@ -39,11 +39,12 @@ def _borders_kernel(
     if documents is not None:
         documents += batch * chunks * CHUNK
 
-    state = tl.zeros((BLOCK_P, BLOCK_N), tl.float32)
+    state = tl.zeros((BLOCK_N, BLOCK_P), tl.float32)
     if initial is not None:
-        state = load_tile(initial + sequence * P * N, p, P, N, n, N).to(tl.float32)
-
+        state = tl.trans(load_tile(initial + sequence * P * N, p, P, N, n, N)).to(tl.float32)
     slots = tl.cdiv(chunks, span)
+    states += (batch * slots * H + head) * (N * P)
+
     for step in tl.range((slots - 1) * span * TILES + 1, num_stages=STAGES):  # nobody reads beyond the last slot
         start = (chunks * TILES - 1 - step if REVERSE else step) * TILE
         chunk, row = start // CHUNK, batch * length + start
@@ -53,15 +54,18 @@ def _borders_kernel(
         since, until, through = border_decays(decay, documents, level, document, chunk * CHUNK, CHUNK, CHUNK)
         write = since if REVERSE else until * delta
 
-        if step % TILES == 0:
+        at_border = step % TILES == 0
+        slot = states + (chunk if REVERSE else chunk // span).to(tl.int64) * (H * N * P)
+        if REVERSE:  # outside the branch, where Triton can fetch it ahead
+            entering = load_tile(slot, n, tl.where(at_border, N, 0), P, p, P)
+        if at_border:
+            if REVERSE:
+                share = through * tl.sum(entering.to(tl.float32) * state)
+                tl.store(crossing + (sequence * chunks + chunk) * PIECES + piece, share)
             if chunk % span == 0:
-                slot = states + ((batch * slots + chunk // span) * H + head) * (P * N)
-                if REVERSE:
-                    share = through * tl.sum(load_tile(slot, p, P, N, n, N).to(tl.float32) * state)
-                    tl.store(crossing + (sequence * chunks + chunk) * PIECES + piece, share)
-                store_tile(slot, p, P, N, n, N, state)
+                store_tile(slot, n, N, P, p, P, state)
             state *= through
-        state = dot(narrow(tl.trans(values).to(tl.float32) * write[None, :], values.dtype), keys, state)
+        state = dot(tl.trans(keys), narrow(values.to(tl.float32) * write[:, None], keys.dtype), state)
 
 
 def _walk(
@@ -80,9 +84,9 @@ def _walk(
 def entering_states(
     B: Tensor, x: Tensor, decay: Decay, initial: Tensor | None, blocks: Blocks, span: int = 1
 ) -> Tensor:
-    """The state that enters every `span`th chunk, [b, chunks / span, h, p, n], in x's dtype."""
+    """The state that enters every `span`th chunk, transposed: [b, chunks / span, h, n, p]."""
     b, length, h, p = x.shape
-    states = x.new_empty(b, ceil_div(length, blocks.chunk * span), h, p, B.shape[3])
+    states = x.new_empty(b, ceil_div(length, blocks.chunk * span), h, B.shape[3], p)
     return _walk(B, x, decay, initial, states, span, blocks, reverse=False)
 
 

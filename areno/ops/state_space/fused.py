@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import dense
+from areno.ops.backend import ceil_div, dense
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.borders import entering_states, swap_for_gradients
 from areno.ops.state_space.decay import Decay, decay, decay_backward
@@ -18,7 +18,7 @@ from areno.ops.state_space.groups import group_gradient
 from areno.ops.state_space.pairs import pair_gradients
 from areno.ops.state_space.scan import Segments, scan
 from areno.ops.state_space.tiles import as_rows
-from areno.ops.state_space.tiling import heads_per_program, segment_chunks, tiling
+from areno.ops.state_space.tiling import heads_per_program, segment_count, tiling
 
 
 class Operands(NamedTuple):
@@ -37,11 +37,13 @@ class Operands(NamedTuple):
 def forward(given: Operands, seq_idx: Tensor | None, steps: Steps, final: Tensor | None = None) -> tuple[Tensor, Decay]:
     """y, and what the backward pass wants kept."""
     x, dt, B, C, A, D, bias, initial = given
-    blocks, segments = tiling(x, B), None
+    blocks = tiling(x, B)
     decays = decay(dt, A, bias, seq_idx, steps, blocks.scan.chunk)
-    if span := segment_chunks(x, blocks.scan):
-        segments = Segments(span, entering_states(B, x, decays, initial, blocks.borders, span)[:, 1:].contiguous())
-    return scan(C, B, x, decays, D, initial, final, segments, blocks.scan, reverse=False), decays
+    if (count := segment_count(x, blocks.scan)) < 3:  # too few to pay for finding the states at the cuts
+        return scan(C, B, x, decays, D, initial, final, None, blocks.scan, reverse=False), decays
+    span = ceil_div(x.shape[1], count * blocks.scan.chunk)
+    segments = Segments(span, entering_states(B, x, decays, initial, blocks.borders, span)[:, 1:].contiguous())
+    return scan(C, B, x, decays, D, initial, final, segments, blocks.segments, reverse=False), decays
 
 
 def backward(
@@ -49,7 +51,7 @@ def backward(
 ) -> Operands:
     """The gradients; those of A, D and the bias only if `per_head`. One that is given in `into` is written there."""
     x, dt, B, C, A, D, bias, initial = given
-    blocks, segments = tiling(x, B), None
+    blocks = tiling(x, B)
     heads = heads_per_program(x, B, blocks.groups)
     d_scores, inside = pair_gradients(x, dy, B, C, decays, heads, blocks.pairs)
     states = entering_states(B, x, decays, initial, blocks.borders)
@@ -58,13 +60,13 @@ def backward(
     dB, outgoing = group_gradient(B, C, x, decays, states, d_scores, heads, blocks.groups, reverse=True, out=into.B)
     ddt, head_sums = decay_backward(dt, A, bias, steps, inside, incoming, outgoing, crossing, out=into.dt)
     dA, d_bias, dD = head_sums.sum(0).unbind() if per_head else (None, None, None)
-    if span := segment_chunks(x, blocks.scan):
-        cuts = slice((states.shape[1] - 1) % span, -1, span)
-        segments = Segments(span, states[:, cuts].clone(memory_format=torch.contiguous_format))
+    # This time the states at the cuts are at hand, and even two segments shorten the last wave of programs.
+    span = ceil_div(states.shape[1], max(segment_count(x, blocks.scan), 2))
+    cuts = states[:, (states.shape[1] - 1) % span : -1 : span].clone(memory_format=torch.contiguous_format)
     del d_scores, inside, states, incoming, outgoing, crossing, head_sums
 
     d_initial = None if initial is None else torch.empty_like(initial)
-    dx = scan(B, C, dy, decays, D, d_final, d_initial, segments, blocks.scan, reverse=True, out=into.x)
+    dx = scan(B, C, dy, decays, D, d_final, d_initial, Segments(span, cuts), blocks.segments, reverse=True, out=into.x)
     return Operands(dx, ddt, dB, dC, dA, None if D is None else dD, None if bias is None else d_bias, d_initial)
 
 

@@ -55,7 +55,8 @@ def _group_kernel(
         for first in range(0, P, BLOCK_P):
             p = first + tl.arange(0, BLOCK_P)
             values = load_tile(v + row * V_STRIDE + head * P, t, left, V_STRIDE, p, P)
-            product = dot(values, load_tile(states + (block * H + head) * (P * N), p, P, N, n, N), product)
+            state = load_tile(states + (block * H + head) * (N * P), n, N, P, p, P)
+            product = dot(values, tl.trans(state), product)
         place = ((batch * H + head) * chunks + chunk) * CHUNK
         delta, level, document = load_decay(decay + 2 * place, documents, offset, TILE)
         since, until, _ = border_decays(decay + 2 * place, documents, level, document, 0, CHUNK, CHUNK)

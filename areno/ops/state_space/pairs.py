@@ -101,5 +101,6 @@ def pair_gradients(
     _pairs_kernel[b * chunks * tiles * (tiles + 1) // 2, g, splits](
         x, dy, B, C, *decay, d_scores, sums, length, heads,
         h, g, p, n, x.stride(1), dy.stride(1), B.stride(1), C.stride(1), *blocks,
+        maxnreg=168,  # lets three programs share a multiprocessor
     )  # fmt: skip
     return d_scores, sums

@@ -24,7 +24,7 @@ from areno.ops.state_space.tiling import Blocks
 
 class Segments(NamedTuple):
     chunks: int  # in each, counted from where the walk starts
-    cuts: Tensor | None  # [b, segments - 1, h, p, n]: the state at each cut, in the order of the tokens
+    cuts: Tensor | None  # [b, segments - 1, h, n, p]: the state at each cut, in the order of the tokens
 
 
 @triton.jit(do_not_specialize=["length", "span"])
@@ -56,7 +56,7 @@ def _scan_kernel(
         cut = segment if REVERSE else segment - 1
         if (cut >= 0) & (cut < segments - 1):
             known = cuts + ((batch * (segments - 1) + cut) * H + head) * (P * N)
-            state = tl.trans(load_tile(known, p, P, N, n, N)).to(tl.float32)
+            state = load_tile(known, n, N, P, p, P).to(tl.float32)
 
     origin = (chunks - (segments - segment) * span if REVERSE else segment * span) * CHUNK
     begin = tl.maximum(origin, 0)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div, has_large_shared_memory, power_of_two
 
-PROGRAMS = 264
-"""As many as an H100 runs at once."""
+MULTIPROCESSORS = 132
+"""Those of an H100. Being a constant, it makes every GPU add the same numbers in the same order."""
 
 
 class Blocks(NamedTuple):
@@ -27,7 +27,8 @@ class Blocks(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    scan: Blocks
+    scan: Blocks  # for a walk in one piece
+    segments: Blocks  # smaller, so that two programs share a multiprocessor
     borders: Blocks
     pairs: Blocks
     groups: Blocks
@@ -41,26 +42,27 @@ def tiling(x: Tensor, B: Tensor) -> Tiling:
 def _tiling(p: int, n: int, dtype: torch.dtype, large: bool) -> Tiling:
     p, n = min(max(power_of_two(p), 16), 128), max(power_of_two(n), 16)
     if dtype == torch.float32:  # short chunks keep the running sums of the decay small, and so exact
-        blocks = Blocks(64, 32 if n <= 64 else 16, min(p, 32), n, 1)
-        return Tiling(blocks._replace(block_p=16), blocks, blocks, blocks)
+        scan = Blocks(64, 32 if n <= 64 else 16, 16, n, 1)
+        return Tiling(scan, scan, *[scan._replace(block_p=min(p, 32))] * 3)
     state = 64 * 128  # elements that four warps hold with registers to spare
+    scan = Blocks(256, 64 if large else 32, min(p, 64, state // n), n, 2)
     return Tiling(
-        scan=Blocks(256, 64 if large else 32, min(p, 64, state // n), n, 2),
+        scan=scan._replace(stages=3) if large and n <= 128 else scan,
+        segments=scan,
         borders=Blocks(256, 64, min(p, 64), min(n, 128), 3),
         pairs=Blocks(256, 64, p, min(n, 128), 3 if large or p <= 64 else 2),
         groups=Blocks(256, 64, p if large else min(p, state // n), n, 3 if p * n <= state else 2),
     )
 
 
-def segment_chunks(x: Tensor, scan: Blocks) -> int | None:
-    """How many chunks one program of the scan walks, or None for all: there are enough heads to fill the GPU."""
-    b, length, h, p = x.shape
-    segments = PROGRAMS // (b * h * ceil_div(p, scan.block_p))
-    return ceil_div(ceil_div(length, scan.chunk), segments) if segments > 2 else None
+def segment_count(x: Tensor, scan: Blocks) -> int:
+    """How many segments of every walk it takes to give each multiprocessor two programs."""
+    b, _, h, p = x.shape
+    return 2 * MULTIPROCESSORS // (b * h * ceil_div(p, scan.block_p))
 
 
 def heads_per_program(x: Tensor, B: Tensor, groups: Blocks) -> int:
     """All of a group, unless there are too few tokens to fill the GPU that way."""
     (b, length, h, _), g = x.shape, B.shape[2]
-    splits = PROGRAMS // (b * g * ceil_div(length, groups.tile))
+    splits = MULTIPROCESSORS // (b * g * ceil_div(length, groups.tile))
     return ceil_div(h // g, min(max(splits, 1), 8))
