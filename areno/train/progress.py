@@ -28,8 +28,9 @@ class ProgressBar:
             refresh_per_second=4,
         )
         self._task = self._bar.add_task("training", total=steps, completed=done, status="")
-        self._done, self._steps = done, steps
-        self._started, self._told = time.monotonic(), -float("inf")
+        self._steps, self._told = steps, -float("inf")
+        self._first: tuple[int, float] | None = None
+        """The first step, and when it ended. The time left goes by the pace since then, pauses included."""
 
     def __enter__(self) -> "ProgressBar":
         if self._drawn:
@@ -42,7 +43,9 @@ class ProgressBar:
 
     def advance(self, line: dict[str, Any]) -> None:
         step, now = line["step"], time.monotonic()
-        left = timedelta(seconds=round((now - self._started) / (step - self._done) * (self._steps - step)))
+        first, then = self._first = self._first or (step, now)
+        pace = (now - then) / (step - first) if step > first else line["tokens"] / (line["tokens_per_second"] or 1)
+        left = timedelta(seconds=round(pace * (self._steps - step)))
         figures = [f"{name} {line[name]:.4f}" for name in ("loss", "reward") if line.get(name) is not None]
         status = "  ".join([*figures, f"{line['tokens_per_second']:,.0f} tokens/s", f"{left} left"])
         if self._drawn:
