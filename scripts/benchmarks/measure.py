@@ -8,6 +8,7 @@ import fcntl
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,8 +58,11 @@ def profile(work: Work) -> list[tuple[str, int, float]]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         work()
         torch.cuda.synchronize()
-    rows = [(event.key, event.count, event.self_device_time_total / 1e3) for event in profiler.key_averages()]
-    return sorted((row for row in rows if row[2] > 0), key=lambda row: -row[2])
+    times = defaultdict(list)
+    for event in profiler.profiler.kineto_results.events():  # `key_averages` would take seconds
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            times[event.name()].append(event.duration_ns() / 1e6)
+    return sorted(((name, len(ms), sum(ms)) for name, ms in times.items()), key=lambda row: -row[2])
 
 
 def busy_ms(work: Work) -> float:

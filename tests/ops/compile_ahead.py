@@ -44,8 +44,10 @@ def main():
 
     from areno import ops
     from areno.ops.attention import Documents, causal_attention
+    from areno.ops.frozen import fp8_kernels
     from areno.ops.frozen.dense import Dense
     from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_mlp
+    from areno.ops.lora.gate_kernels import gate_backward
     from areno.ops.rotary import HeadNorm, split_and_rope
 
     def projection(width, *heights, dtype, rank):
@@ -63,6 +65,10 @@ def main():
     ]:
         projections = projection(64, 256, 256, dtype=dtype, rank=rank), projection(256, 64, dtype=dtype, rank=rank)
         both_ways(lora_mlp(draw(8, 64, dtype=dtype), *projections, Gate("silu")))
+    if CAPABILITY >= 89:
+        values, scales = fp8_kernels.quantize_rows(draw(8, 16384), draw(16384, 1, dtype=torch.float32))
+        fp8_kernels.transposed(values)
+        gate_backward(values, scales, draw(8, 32), draw(16384, 32), draw(16, 8192), draw(8, 8192), draw(8, 16), "silu")
     both_ways(ops.gelu(ops.gelu_tanh_and_mul(draw(8, 2048))))
     both_ways(ops.rms_norm(draw(8, 8192), draw(8192), residual=draw(8, 8192)))
     both_ways(split_and_rope(draw(8, 8, 128), table, table, 2, HeadNorm(draw(128), draw(128), 1e-6, 0.0)))

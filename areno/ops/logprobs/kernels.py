@@ -26,8 +26,8 @@ def _capped(logits: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl
 
 @triton.jit
 def _pick(
-    LOGITS: tl.tensor, TARGETS: tl.tensor, UPSTREAM: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int, SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr, IGNORED: tl.constexpr, BLOCK: tl.constexpr,
+    LOGITS: tl.tensor, TARGETS: tl.tensor, UPSTREAM: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, IGNORED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     LOGITS += row.to(tl.int64) * vocabulary
