@@ -4,6 +4,7 @@
 
 The sublayer is the identity, and the streams and all parameters take a gradient. The floor is 74 C bytes a token at
 the bandwidth of a plain copy: each of the four passes (pre and post, forward and backward) touches each tensor once.
+"eager" is bound by the host where that is slow; "graph" replays the same launches as a CUDA graph, without the host.
 """
 
 import argparse
@@ -77,10 +78,12 @@ def run(contender: str, width: int) -> dict[str, float]:
 
     work()
     with measure.alone():
-        floor = 74 * width * TOKENS / measure.copy_bandwidth()
-        clock, busy, extra = measure.kernel_ms(work, 100), measure.busy_ms(work), measure.extra_bytes(work)
-        torch.cuda.empty_cache()
-    return {"clock_ms": clock, "busy_ms": busy, "floor_ms": floor, "over_floor": clock / floor, "MiB": extra / 2**20}
+        figures = {"floor_ms": 74 * width * TOKENS / measure.copy_bandwidth(), "eager_ms": measure.kernel_ms(work, 100)}
+        figures["MiB"] = measure.extra_bytes(work) / 2**20
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+            work()
+        figures["graph_ms"] = measure.kernel_ms(graph.replay, 100)
+    return figures | {"over_floor": figures["graph_ms"] / figures["floor_ms"]}
 
 
 if __name__ == "__main__":
@@ -88,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("contenders", nargs="*", default=list(CONTENDERS))
     parser.add_argument("--widths", nargs="+", type=int, default=[4096, 2048, 7168])
     arguments = parser.parse_args()
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     for width in arguments.widths:
         for contender in arguments.contenders:
             figures = {name: round(value, 3) for name, value in run(contender, width).items()}

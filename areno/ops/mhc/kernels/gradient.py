@@ -14,15 +14,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.ops.backend import ceil_div, has_large_shared_memory
-from areno.ops.device import dot, narrow, store
-from areno.ops.mhc.kernels.tiles import Tiling, coefficient, load_streams, padded, token_numbers, weigh, zeros
+from areno.ops.backend import ceil_div
+from areno.ops.device import dot, narrow
+from areno.ops.mhc.kernels.tiles import (
+    Tiling,
+    coefficients,
+    load_streams,
+    padded,
+    store_streams,
+    token_numbers,
+    weigh,
+    zeros,
+)
 
 TILING = Tiling(tokens=16, columns=64, warps=4, stages=3, programs=264)
-NARROW_TILING = Tiling(tokens=16, columns=32, warps=2, stages=3, programs=512)
-"""Before Hopper, Triton gives every warp all columns of a tile, and a wider one would spill."""
 GENERAL_TILING = Tiling(tokens=16, columns=16, warps=4, programs=512)
 """For float32 products, and for eight streams."""
+
+
+@triton.jit
+def _add_products(sums: tl.tuple, dp: tl.tensor, x: tl.tuple) -> tl.tuple:
+    added: tl.tuple = ()
+    for i in tl.static_range(len(x)):
+        added += (dot(dp, x[i].to(dp.dtype), sums[i]),)
+    return added
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -50,35 +65,36 @@ def gradient_kernel(
     if fn is not None:
         stored = load_streams(fn, k, c, (k < ROWS)[:, None] & (c < C)[None, :], N, C)
         slabs = [narrow(slab.to(tl.float32), dp.dtype.element_ty) for slab in stored]
-    sums = zeros(N, COLUMNS, PADDED)
+    sums = zeros(N, PADDED, COLUMNS)
     for tile in tl.range(share, tl.cdiv(tokens, TOKENS), tl.num_programs(1), num_stages=STAGES):
         t = token_numbers(tile, TOKENS)
         live = t < tokens
         mask = live[:, None] & (c < C)[None, :]
         if G is not None:
             g = load_streams(G, t, c, mask, N, C)
+        if comb is not None:
+            combs = coefficients(comb, t, live, N * N)
         if du is not None:
-            du_tile = load_streams(du, t, c, mask, 1, C)[0].to(tl.float32)
+            du_tile, pres = load_streams(du, t, c, mask, 1, C)[0].to(tl.float32), coefficients(pre, t, live, N)
         if fn is not None:
-            x = load_streams(X, t, c, mask, N, C)
+            x, shrinks = load_streams(X, t, c, mask, N, C), tl.load(shrink + t, live, 0.0)[:, None]
             dp_tile = tl.load(dp + t[:, None] * PADDED + k[None, :], live[:, None], 0.0)
-        added: tl.tuple = ()
+        dxs: tl.tuple = ()
         for i in tl.static_range(N):
             dx = tl.zeros((TOKENS, COLUMNS), tl.float32)
             if G is not None:
-                dx = g[i].to(tl.float32) if comb is None else weigh(g, comb + (t * N + i) * N, 1, live)
+                dx = g[i].to(tl.float32) if comb is None else weigh(g, combs[i * N : (i + 1) * N])
             if du is not None:
-                dx += coefficient(pre + t * N + i, live) * du_tile
+                dx += pres[i] * du_tile
             if fn is not None:
-                dx -= coefficient(shrink + t, live) * x[i].to(tl.float32)
-                dx = dot(dp_tile, slabs[i], dx)
-            store(dX + (t[:, None] * N + i) * C + c[None, :], dx, mask)
-            added += (sums[i] if dfn is None else dot(tl.trans(x[i].to(dp_tile.dtype)), dp_tile, sums[i]),)
-        sums = added
+                dx = dot(dp_tile, slabs[i], dx - shrinks * x[i].to(tl.float32))
+            dxs += (dx,)
+        store_streams(dX, dxs, t, c, mask, C)
+        if dfn is not None:
+            # dp is loaded again, transposed: Triton does not prefetch a tile that feeds products in two layouts.
+            sums = _add_products(sums, tl.load(dp + t[None, :] * PADDED + k[:, None], live[None, :], 0.0), x)
     if dfn is not None:
-        for i in tl.static_range(N):
-            at = ((share * ROWS + k[None, :]) * N + i) * C + c[:, None]
-            tl.store(dfn + at, sums[i], (k[None, :] < ROWS) & (c[:, None] < C))
+        store_streams(dfn + share * ROWS * N * C, sums, k, c, (k < ROWS)[:, None] & (c < C)[None, :], C)
 
 
 def gradient(
@@ -98,9 +114,7 @@ def gradient(
     """dX of `shape` and `dtype`, and dfn in float32 where it is needed. G without comb passes through unmixed."""
     dX = next(x for x in (G, du, X) if x is not None).new_empty(shape, dtype=dtype)
     (n, width), rows = shape[-2:], 1 if fn is None else fn.shape[0]
-    tiling = GENERAL_TILING
-    if dtype == torch.bfloat16 and n <= 4 and rows <= 32:
-        tiling = TILING if has_large_shared_memory(dX) else NARROW_TILING
+    tiling = TILING if dtype == torch.bfloat16 and n <= 4 and rows <= 32 else GENERAL_TILING
     tokens, slabs = dX.numel() // (n * width), ceil_div(width, tiling.columns)
     shares = max(1, min(tiling.programs // slabs, ceil_div(tokens, 2 * tiling.tokens)))
     dfn = dX.new_empty((shares, rows, n * width), dtype=torch.float32) if needs_dfn else None

@@ -71,7 +71,7 @@ def mixes_kernel(
         mixes = tl.load(m + t * ROWS + k, live & (k < ROWS), 0.0)
     else:
         products, squares = tl.zeros((TOKENS, PADDED), tl.float32), tl.zeros((TOKENS, 1), tl.float32)
-        for part in range(parts):
+        for part in tl.range(parts, loop_unroll_factor=4):
             row = partials + (t * parts + part) * (ROWS + 1)
             products += tl.load(row + k, live & (k < ROWS), 0.0)
             squares += tl.load(row + ROWS, live, 1.0)

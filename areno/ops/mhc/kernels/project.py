@@ -13,7 +13,7 @@ from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
 from areno.ops.mhc.kernels.tiles import Tiling, fold, padded, token_numbers
 
-TILING = Tiling(tokens=128, columns=64, warps=4, stages=4, programs=264)
+TILING = Tiling(tokens=256, columns=64, warps=8, stages=3, programs=264)
 GENERAL_TILING = Tiling(tokens=32, columns=32, warps=4, stages=2, programs=1024)
 """For float32 products, and for eight streams."""
 

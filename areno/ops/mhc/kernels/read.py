@@ -13,9 +13,20 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import ceil_div
-from areno.ops.mhc.kernels.tiles import Tiling, fold, load_streams, store_streams, token_numbers, weigh, zeros
+from areno.ops.mhc.kernels.tiles import (
+    Tiling,
+    coefficients,
+    fold,
+    load_streams,
+    store_streams,
+    token_numbers,
+    weigh,
+    zeros,
+)
 
-TILING = Tiling(tokens=1, columns=1024, warps=4)
+TILING = Tiling(tokens=1, columns=1024, warps=4, stages=3)
+GRAM_TILING = Tiling(tokens=1, columns=256, warps=1, stages=3)
+"""One warp a token, which adds up its n² sums without a barrier."""
 
 
 @triton.jit
@@ -53,6 +64,8 @@ def read_kernel(
     t = token_numbers(tl.num_programs(0) - 1 - tl.program_id(0), TOKENS)
     live = t < tokens
     dot_sums, gram_sums = zeros(N, TOKENS, COLUMNS // 8), zeros(N * N, TOKENS, COLUMNS // 8)
+    if weights is not None:
+        columns = coefficients(weights, t, live, N)
     for start in tl.range(0, C, COLUMNS, num_stages=STAGES):
         c = start + tl.arange(0, COLUMNS)
         mask = live[:, None] & (c < C)[None, :]
@@ -62,7 +75,7 @@ def read_kernel(
         if G is not None:
             gram_sums = _add_dots(gram_sums, x, load_streams(G, t, c, mask, N, C))
         if weights is not None:
-            store_streams(collapsed, (weigh(x, weights + t * N, 1, live),), t, c, mask, C)
+            store_streams(collapsed, (weigh(x, columns),), t, c, mask, C)
     if v is not None:
         _store_dots(dots, dot_sums, t, live)
     if G is not None:
@@ -74,7 +87,7 @@ def read(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(collapsed, dots, gram), each None without its operand. `collapsed` takes the dtype of `v`, or else of `X`."""
     *lead, n, width = X.shape
-    tokens, tiling = X.numel() // (n * width), TILING.fitted(width)
+    tokens, tiling = X.numel() // (n * width), (TILING if G is None else GRAM_TILING).fitted(width)
     collapsed = None if weights is None else (X if v is None else v).new_empty((*lead, width))
     dots = None if v is None else X.new_empty((*lead, n), dtype=torch.float32)
     gram = None if G is None else X.new_empty((*lead, n, n), dtype=torch.float32)

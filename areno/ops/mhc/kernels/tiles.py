@@ -41,9 +41,22 @@ def token_numbers(tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def coefficient(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """One number a token, as a column. Loaded in that shape, a thread would fetch it once for each of its columns."""
-    return tl.load(pointer, live, 0.0)[:, None]
+def coefficients(pointer: tl.tensor, t: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The tokens' COUNT numbers each, as COUNT columns. One wide load costs far less than a load for each."""
+    return _columns(tl.load(pointer + t[:, None] * COUNT + tl.arange(0, COUNT)[None, :], live[:, None], 0.0))
+
+
+@triton.jit
+def _columns(x: tl.tensor) -> tl.tuple:
+    if x.shape[1] == 1:
+        columns = (tl.reshape(x, (x.shape[0],))[:, None],)
+    else:
+        even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+        evens, odds = _columns(even), _columns(odd)
+        columns: tl.tuple = ()
+        for k in tl.static_range(len(evens)):
+            columns += (evens[k], odds[k])
+    return columns
 
 
 @triton.jit
@@ -65,11 +78,11 @@ def store_streams(
 
 
 @triton.jit
-def weigh(streams: tl.tuple, weights: tl.tensor, STRIDE: tl.constexpr, live: tl.tensor) -> tl.tensor:
-    """Σᵢ weights[i · STRIDE] · streams[i] in float32. `weights` points to each token's first."""
-    total = coefficient(weights, live) * streams[0].to(tl.float32)
+def weigh(streams: tl.tuple, weights: tl.tuple) -> tl.tensor:
+    """Σᵢ weights[i] · streams[i] in float32. The compiler has no say in the order, so every kernel rounds alike."""
+    total = weights[0] * streams[0].to(tl.float32)
     for i in tl.static_range(1, len(streams)):
-        total += coefficient(weights + i * STRIDE, live) * streams[i].to(tl.float32)
+        total = tl.fma(weights[i], streams[i].to(tl.float32), total)
     return total
 
 

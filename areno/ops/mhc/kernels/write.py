@@ -13,9 +13,9 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import narrow
-from areno.ops.mhc.kernels.tiles import Tiling, coefficient, load_streams, store_streams, token_numbers, weigh
+from areno.ops.mhc.kernels.tiles import Tiling, coefficients, load_streams, store_streams, token_numbers, weigh
 
-TILING = Tiling(tokens=1, columns=1024, warps=4)
+TILING = Tiling(tokens=1, columns=512, warps=2)
 
 
 @triton.jit
@@ -31,10 +31,13 @@ def _pick(pointers: tl.tuple, site: tl.tensor) -> tl.tensor:
 @triton.jit
 def _write_back(x: tl.tuple, y: tl.tensor, post: tl.tensor, comb: tl.tensor, t: tl.tensor, live: tl.tensor) -> tl.tuple:
     N: tl.constexpr = len(x)
+    posts = coefficients(post, t, live, N)
+    if comb is not None:
+        combs = coefficients(comb, t, live, N * N)
     written: tl.tuple = ()
     for j in tl.static_range(N):
-        mixed = x[j].to(tl.float32) if comb is None else weigh(x, comb + t * N * N + j, N, live)
-        mixed += coefficient(post + t * N + j, live) * y.to(tl.float32)
+        mixed = x[j].to(tl.float32) if comb is None else weigh(x, combs[j::N])
+        mixed = tl.fma(posts[j], y.to(tl.float32), mixed)
         written += (narrow(mixed, x[j].dtype),)
     return written
 
@@ -62,7 +65,7 @@ def write_kernel(
     x = load_streams(X, t, c, mask, N, C)
     for site in range(len(ys)):
         if len(pres) > 0:
-            store_streams(_pick(inputs, site), (weigh(x, _pick(pres, site) + t * N, 1, live),), t, c, mask, C)
+            store_streams(_pick(inputs, site), (weigh(x, coefficients(_pick(pres, site), t, live, N)),), t, c, mask, C)
         y = load_streams(_pick(ys, site), t, c, mask, 1, C)[0]
         x = _write_back(x, y, _pick(posts, site), _pick(combs, site) if len(combs) > 0 else None, t, live)
         store_streams(_pick(streams, site), x, t, c, mask, C)
