@@ -8,6 +8,7 @@ from areno.ops.mhc import reference
 from areno.ops.mhc.reference import Mixing
 
 pre_forward = reference.pre
+post_forward = reference.post
 recompute = reference.recompute
 
 

@@ -58,7 +58,8 @@ class Post(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(y, post)
         ctx.site = site
-        return site.passes.recompute(factors[0], (), (y,), (post,), (factors[1],))[1][0]
+        X, comb = factors
+        return site.passes.post_forward(y, X, post, comb)
 
     @staticmethod
     @once_differentiable

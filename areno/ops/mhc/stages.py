@@ -112,7 +112,7 @@ class Post(Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, X: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
         ctx.save_for_backward(y, None if comb is None else X, post, comb)
-        return write(X, (), (y,), (post,), (comb,))[1][0]
+        return write(y, X, post, comb)
 
     @staticmethod
     @once_differentiable

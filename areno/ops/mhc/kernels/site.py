@@ -1,4 +1,4 @@
-"""The four passes of a site, as kernel launches. `areno.ops.mhc.eager` has the same four in PyTorch."""
+"""The passes of a site, as kernel launches. `areno.ops.mhc.eager` has the same in PyTorch."""
 
 from torch import Tensor
 
@@ -6,10 +6,12 @@ from areno.ops.mhc.kernels.gradient import gradient
 from areno.ops.mhc.kernels.mixes import mixes, mixes_backward
 from areno.ops.mhc.kernels.project import project
 from areno.ops.mhc.kernels.read import read
-from areno.ops.mhc.kernels.write import write
+from areno.ops.mhc.kernels.write import recompute, write
 from areno.ops.mhc.reference import Mixing
 
-recompute = write
+__all__ = ["post_backward", "post_forward", "pre_backward", "pre_forward", "recompute"]
+
+post_forward = write
 
 
 def pre_forward(X: Tensor, fn: Tensor, scale: Tensor, base: Tensor, mixing: Mixing) -> tuple[Tensor, ...]:

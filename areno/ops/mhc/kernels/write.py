@@ -5,6 +5,7 @@ one read of y and one write of X'. The streams are rounded after every site, as 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -42,8 +43,34 @@ def _write_back(x: tl.tuple, y: tl.tensor, post: tl.tensor, comb: tl.tensor, t: 
     return written
 
 
+@triton.jit
+def _tile(tokens: tl.tensor, C: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    ACROSS: tl.constexpr = (C + COLUMNS - 1) // COLUMNS
+    t = token_numbers(tl.program_id(0) // ACROSS, TOKENS)
+    c = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
+    return t, c, t < tokens, (t < tokens)[:, None] & (c < C)[None, :]
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def write_kernel(
+    X: tl.tensor,
+    y: tl.tensor,
+    post: tl.tensor,
+    comb: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    t, c, live, mask = _tile(tokens, C, TOKENS, COLUMNS)
+    x = _write_back(load_streams(X, t, c, mask, N, C), load_streams(y, t, c, mask, 1, C)[0], post, comb, t, live)
+    store_streams(out, x, t, c, mask, C)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def recompute_kernel(
     X: tl.tensor,
     pres: tl.tuple,
     ys: tl.tuple,
@@ -57,11 +84,7 @@ def write_kernel(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    ACROSS: tl.constexpr = (C + COLUMNS - 1) // COLUMNS
-    t = token_numbers(tl.program_id(0) // ACROSS, TOKENS)
-    c = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
-    live = t < tokens
-    mask = live[:, None] & (c < C)[None, :]
+    t, c, live, mask = _tile(tokens, C, TOKENS, COLUMNS)
     x = load_streams(X, t, c, mask, N, C)
     for site in range(len(ys)):
         if len(pres) > 0:
@@ -71,7 +94,20 @@ def write_kernel(
         store_streams(_pick(streams, site), x, t, c, mask, C)
 
 
-def write(
+def _launch(kernel: Any, X: Tensor, *tensors: Any) -> None:
+    n, width = X.shape[-2:]
+    tokens, tiling = X.numel() // (n * width), TILING.fitted(width)
+    programs = ceil_div(tokens, tiling.tokens) * ceil_div(width, tiling.columns)
+    kernel[(programs,)](X, *tensors, tokens, n, width, tiling.tokens, tiling.columns, num_warps=tiling.warps)
+
+
+def write(y: Tensor, X: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
+    out = torch.empty_like(X)
+    _launch(write_kernel, X, y, post, comb, out)
+    return out
+
+
+def recompute(
     X: Tensor, pres: Sequence[Tensor], ys: Sequence[Tensor], posts: Sequence[Tensor], combs: Sequence[Tensor | None]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Each site's input, unless `pres` is empty, and the streams after each site."""
@@ -82,10 +118,6 @@ def write(
     if all(comb is None for comb in combs):
         combs = ()
     combs = [torch.eye(n, device=X.device).repeat(*lead, 1, 1) if comb is None else comb for comb in combs]
-    tokens, tiling = X.numel() // (n * width), TILING.fitted(width)
     inputs, streams = [X.new_empty((*lead, width)) for _ in pres], [X.new_empty(X.shape) for _ in ys]
-    write_kernel[(ceil_div(tokens, tiling.tokens) * ceil_div(width, tiling.columns),)](
-        X, tuple(pres), tuple(ys), tuple(posts), tuple(combs), tuple(inputs), tuple(streams), tokens, n, width,
-        tiling.tokens, tiling.columns, num_warps=tiling.warps,
-    )  # fmt: skip
+    _launch(recompute_kernel, X, *map(tuple, (pres, ys, posts, combs, inputs, streams)))
     return inputs, streams
