@@ -1,8 +1,10 @@
 """How several devices hold one model. Each way leaves the mean of the devices' gradients on every device."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -54,12 +56,14 @@ def unsharded(scorer: Scorer) -> Iterator[None]:
 
 def replicate(scorer: Scorer, *, has_unused_weights: bool) -> DistributedDataParallel:
     """DDP: a copy of the model on each device. The copies are equal already, having been made from one seed."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in later torch
+    no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     return DistributedDataParallel(
         scorer,
         init_sync=False,
-        broadcast_buffers=False,
         gradient_as_bucket_view=True,
         find_unused_parameters=has_unused_weights,
+        **no_buffers,
     )
 
 

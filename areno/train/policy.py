@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -50,13 +51,8 @@ class Policy:
     """See `areno.objectives.objective.Policy` for the part that objectives use."""
 
     def __init__(self, scorer: Scorer, tokenizer: Any, devices: Devices, plan: Plan) -> None:
-        self.scorer, self.model, self.tokenizer, self.devices, self.plan = (
-            scorer,
-            scorer.model,
-            tokenizer,
-            devices,
-            plan,
-        )
+        self.scorer, self.model, self.tokenizer = scorer, scorer.model, tokenizer
+        self.devices, self.plan = devices, plan
         self.trained: nn.Module = scorer
         """What a training pass calls: the scorer, or DDP around it."""
         self.graphs: Graphs | None = None
@@ -130,7 +126,9 @@ class Policy:
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
                 if self.devices.joined or isinstance(self.scorer, FSDPModule):  # an exchange cannot be taken back
                     log.error("out of memory; lower train.micro_batch_tokens or set train.checkpointing, and resume")
                     raise
@@ -165,3 +163,8 @@ class Policy:
             return replayed
         batch = collate(rows, packing=self.plan.packing).to(self.devices.device)
         return batch, (self.trained if training else self.scorer)(batch)
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """The allocators of the CPU and of Apple's GPUs have no class for it."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search("can't allocate|out of memory", str(error)))

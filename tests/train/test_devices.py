@@ -43,6 +43,7 @@ def test_two_processes_give_the_result_of_one(folder, tmp_path, parallel, traine
     command = ["train", folder / f"{trained}.yaml", f"train.parallel={parallel}"]
     printed = finish(*command, f"output={tmp_path / 'two'}", ranks=2)
     assert printed.count("on 2 x cpu") == 1
+    assert "Warning" not in printed
     assert_same_result(tmp_path / "two", folder / trained)
 
     killed = [*command, f"output={tmp_path / 'killed'}"]
@@ -50,6 +51,14 @@ def test_two_processes_give_the_result_of_one(folder, tmp_path, parallel, traine
     assert status == -signal.SIGKILL
     assert "resuming after step 2" in finish(*killed, "--resume", ranks=2)
     assert_identical(tmp_path / "killed", tmp_path / "two")
+
+
+def test_ddp_with_weights_that_no_pass_uses(tmp_path):
+    tiny.model_folder(tmp_path / "model", "gpt2", add_cross_attention=True, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    recipe = recipe_file(tmp_path, lora=False, train={"optimizer": "sgd", "steps": 2})
+    finish("train", recipe)
+    finish("train", recipe, f"output={tmp_path / 'two'}", ranks=2)
+    assert_same_result(tmp_path / "two", tmp_path / "run")
 
 
 def test_a_checkpoint_resumes_at_another_world_size(folder, tmp_path):

@@ -270,7 +270,7 @@ def limit_memory(monkeypatch, fits):
         scores = original(model, input_ids, **options)
         if torch.is_grad_enabled() and running and not fits(model, input_ids.numel()):
             scores.logprobs.sum().backward()
-            raise torch.OutOfMemoryError
+            torch.empty(2**50, device=input_ids.device)
         if not torch.is_grad_enabled():  # the first evaluation has begun
             running.append(True)
         return scores

@@ -44,7 +44,7 @@ def test_keep_prunes_old_checkpoints(unbroken):
     assert sorted(path.name for path in (unbroken / "checkpoints").iterdir()) == ["step-4", "step-6"]
 
 
-@pytest.mark.parametrize("operation", range(2, 54, 3))
+@pytest.mark.parametrize("operation", range(2, 60, 4))
 def test_kill_at_any_moment_then_resume(case, unbroken, operation):
     recipe, run = case
     status, printed = Command("train", recipe, prepare=partial(faults.kill_at_file_operation, operation, run)).wait()
