@@ -78,7 +78,7 @@ def _results(folder: RunFolder, curves: Curves) -> dict[str, Any]:
     for key in [key for key in values if key.startswith("eval_")] or values.keys() & {"loss"}:
         results[key.replace("_", " ").capitalize()] = f"{values[key][0]:.4g} → {values[key][-1]:.4g}"
     if skipped := sum("skipped" in line for line in folder.metrics()):
-        results["Skipped steps"] = skipped
+        results["Skipped steps"] = f"{skipped:,}"
     if "tokens_per_second" in values:
         results["Tokens"] = f"{sum(values['tokens']):,}, at a median of {median(values['tokens_per_second']):,.0f}/s"
     if record.get("trainable_parameters"):
