@@ -1,4 +1,4 @@
-"""The update of the weights: unscale, clip, step. The device decides whether to skip it, so the host never waits."""
+"""The update of the weights: unscale, clip, step. A GPU itself decides whether to skip it, so the host never waits."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from areno.recipe.schema import Train
 from areno.train.devices import whole
 
-ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-SGD: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+SGD: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False, "maximize": False}
 FIRST_LOSS_SCALE = 2.0**12
 STEPS_TO_DOUBLE_SCALE = 200
 
@@ -51,22 +51,11 @@ class Optimizer:
         finite = (norm + loss).isfinite()
         excess = (norm / self.settings.max_grad_norm).clamp(min=1) if self.settings.max_grad_norm else 1
         self._updates += finite
-        shared: dict[str, Any] = {
-            "lr": lr,
-            "maximize": False,
-            "grad_scale": self.loss_scale * excess,
-            "found_inf": (~finite).float(),
-        }
-        for decay, names in self._names_by_decay.items():
-            weights, gradients = _local([self.weights[name] for name in names]), _local(self._gradients(names))
-            if self.settings.optimizer == "adamw":
-                first, second = (_local([moment[name] for name in names]) for moment in self._moments.values())
-                updates = [self._updates] * len(names)
-                torch._fused_adamw_(
-                    weights, gradients, first, second, [], updates, weight_decay=decay, **ADAM, **shared
-                )
-            else:
-                torch._fused_sgd_(weights, gradients, [], weight_decay=decay, **SGD, **shared)
+        if finite.is_cuda:
+            self._apply(lr=lr, grad_scale=self.loss_scale * excess, found_inf=(~finite).float())
+        elif finite:  # not every other device's kernel heeds those two arguments
+            torch._foreach_div_(_local(self._gradients(self.weights)), float(self.loss_scale * excess))
+            self._apply(lr=lr)
         if not self._scales_loss:
             return {"grad_norm": norm}
         used = self.loss_scale.clone()
@@ -82,6 +71,18 @@ class Optimizer:
         for kind, by_name in {"weight": self.weights, **self._moments}.items():
             tensors |= {f"{kind}/{name}": tensor for name, tensor in by_name.items()}
         return tensors
+
+    def _apply(self, **options: Any) -> None:
+        for decay, names in self._names_by_decay.items():
+            weights, gradients = _local([self.weights[name] for name in names]), _local(self._gradients(names))
+            if self.settings.optimizer == "adamw":
+                first, second = (_local([moment[name] for name in names]) for moment in self._moments.values())
+                updates = [self._updates] * len(names)
+                torch._fused_adamw_(
+                    weights, gradients, first, second, [], updates, weight_decay=decay, **ADAM, **options
+                )
+            else:
+                torch._fused_sgd_(weights, gradients, [], weight_decay=decay, **SGD, **options)
 
     def _gradients(self, names: Iterable[str]) -> list[Tensor]:
         return [self.weights[name].grad for name in names]  # type: ignore[misc]
