@@ -71,8 +71,7 @@ def run(contender: str) -> None:
         with alone():
             row["clock_ms"], row["busy_ms"] = round(kernel_ms(work, 100), 3), round(busy_ms(work), 3)
             row["extra_mib"] = round(extra_bytes(work) / 2**20)
-            row["errors"] = errors(results, *case)
-        print(json.dumps(row), flush=True)
+        print(json.dumps(row | {"errors": errors(results, *case)}), flush=True)
 
 
 if __name__ == "__main__":

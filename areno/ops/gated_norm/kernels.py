@@ -21,7 +21,7 @@ TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
 
 @triton.jit(do_not_specialize=["rows"])
 def _gated_norm_kernel(
-    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, rows: int, eps: float,
+    x: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, rows: int, EPS: tl.constexpr,
     WIDTH: tl.constexpr, X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, BEFORE_GATE: tl.constexpr,
     GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -34,7 +34,7 @@ def _gated_norm_kernel(
     out = value * z * sigmoid(z)
     if weight is not None:
         normed = value if BEFORE_GATE else out
-        out *= tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + eps)
+        out *= tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + EPS)
         out *= tl.load(weight + column, in_group, 0.0).to(tl.float32)
     store(y + row * WIDTH + column, out, inside)
 
@@ -42,7 +42,7 @@ def _gated_norm_kernel(
 @triton.jit(do_not_specialize=["rows"])
 def _gated_norm_backward_kernel(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, dy: tl.tensor,
-    dx: tl.tensor, d_gate: tl.tensor, sums: tl.tensor, rows: int, eps: float,
+    dx: tl.tensor, d_gate: tl.tensor, sums: tl.tensor, rows: int, EPS: tl.constexpr,
     WIDTH: tl.constexpr, X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr,
     DY_STRIDE: tl.constexpr, D_GATE_STRIDE: tl.constexpr, BEFORE_GATE: tl.constexpr,
     GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -64,7 +64,7 @@ def _gated_norm_backward_kernel(
         if weight is not None:
             product = value * opening
             normed = value if BEFORE_GATE else product
-            scale = tl.where(row < rows, tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + eps), 0.0)
+            scale = tl.where(row < rows, tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + EPS), 0.0)
             d_weight += d_product * product * scale
             d_product *= scale * tl.load(weight + column, in_group, 0.0).to(tl.float32)
             d_normed = -normed * (scale * scale * tl.sum(d_product * product, 1, keep_dims=True) / GROUP)

@@ -37,6 +37,7 @@ def _step_size(
     raw = tl.load(dt, mask=inside, other=0.0).to(tl.float32)
     if bias is not None:
         raw += tl.load(bias + heads, mask=heads < H, other=0.0).to(tl.float32)[:, None]
+    low, high = tl.cast(low, tl.float32), tl.cast(high, tl.float32)  # torch.compile passes float64
     delta, slope = raw, 1.0
     if SOFTPLUS:
         small = tl.exp(-tl.abs(raw))
@@ -51,7 +52,7 @@ def _step_size(
 @triton.jit(do_not_specialize=["length"])
 def _decay_kernel(
     dt: tl.tensor, A: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor,
-    out: tl.tensor, documents: tl.tensor, length: int, low: float, high: float, unit: float,
+    out: tl.tensor, documents: tl.tensor, length: int, low: float, high: float, UNIT: tl.constexpr,
     H: tl.constexpr, DT_STRIDE: tl.constexpr, SOFTPLUS: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -64,7 +65,7 @@ def _decay_kernel(
 
     dt += (batch * length + tokens[None, :]) * DT_STRIDE + heads[:, None]
     delta, _ = _step_size(dt, bias, heads, (heads < H)[:, None] & real[None, :], low, high, H, SOFTPLUS)
-    rate = tl.load(A + heads, mask=heads < H, other=0.0).to(tl.float32) * unit
+    rate = tl.load(A + heads, mask=heads < H, other=0.0).to(tl.float32) * UNIT
     offsets = (batch * H + heads[:, None]) * chunks * CHUNK + tokens[None, :]
     written = (heads < H)[:, None] & in_chunk[None, :]
     both = tl.join(delta, tl.cumsum(delta * rate[:, None], 1))
