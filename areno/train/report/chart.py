@@ -69,6 +69,4 @@ def _round_numbers(low: float, high: float) -> list[float]:
 def _label(value: float) -> str:
     if 1e4 <= abs(value) < 1e7:
         return f"{value / 1e3:g}k"
-    if 0 < abs(value) < 1e-3:
-        return f"{value * 1e4:g}e-4" if abs(value) >= 1e-4 else f"{value:g}".replace("e-0", "e-")
-    return f"{value:g}"
+    return f"{value:g}".replace("e-0", "e-")
