@@ -147,7 +147,7 @@ def pre(
         torch.compiler.is_compiling(),
     )
     if compiling and passes is eager:
-        return reference.pre(X, fn, scale, base, mixing)  # type: ignore[return-value]
+        return eager.pre_forward(X, fn, scale, base, mixing)[:3]  # type: ignore[return-value]
     source = None if keep or compiling else site.source_of(X)
     u, weights, comb, mixed = site.Pre.apply(
         X.contiguous(), fn.contiguous(), scale.contiguous(), base.contiguous(), mixing, passes, source

@@ -4,12 +4,15 @@ X [..., n, C] holds a token's n streams. Mixing coefficients are float32, or flo
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from areno.ops.backend import widen
+
+Sections = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 class Mixing(NamedTuple):
@@ -22,6 +25,11 @@ class Mixing(NamedTuple):
     post_eps: float = 0.0
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Autocast would round the coefficients in a product."""
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
 def expand(x: Tensor, n: int) -> Tensor:
     return torch.stack([widen(x)] * n, dim=-2).to(x.dtype)
 
@@ -30,19 +38,21 @@ def merge_norm_weight(fn: Tensor, w: Tensor) -> Tensor:
     return (widen(fn) * widen(w)).to(fn.dtype)
 
 
+def inverse_rms(flat: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(torch.linalg.vecdot(flat, flat).unsqueeze(-1) / flat.shape[-1] + eps)
+
+
 def project(X: Tensor, fn: Tensor, eps: float) -> Tensor:
     flat = widen(X).flatten(-2)
-    with torch.autocast(X.device.type, enabled=False):
-        return flat @ fn.to(flat.dtype).T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + eps)
+    with without_autocast(X):
+        return flat @ fn.to(flat.dtype).T * inverse_rms(flat, eps)
 
 
 def head_mix(m: Tensor, scale: Tensor, base: Tensor, eps: float) -> Tensor:
     return torch.sigmoid(scale * widen(m) + base) + eps
 
 
-def split_mixes(
-    m: Tensor, scale: Tensor, base: Tensor, n: int, mixing: Mixing
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def split_mixes(m: Tensor, scale: Tensor, base: Tensor, n: int, mixing: Mixing) -> Sections:
     """pre, post and the logits of comb, as far as `scale` has an entry for them."""
     m, post, logits = widen(m), None, None
     pre = head_mix(m[..., :n], scale[0], base[:n], mixing.eps)
@@ -62,28 +72,23 @@ def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
     return comb
 
 
+def coefficients(m: Tensor, scale: Tensor, base: Tensor, n: int, mixing: Mixing) -> Sections:
+    """pre, post and comb."""
+    pre, post, logits = split_mixes(m, scale, base, n, mixing)
+    return pre, post, None if logits is None else sinkhorn(logits, mixing.iters, mixing.eps)
+
+
 def apply_pre(X: Tensor, pre: Tensor) -> Tensor:
-    return (pre.unsqueeze(-1) * widen(X)).sum(-2).to(X.dtype)
-
-
-def mix(X: Tensor, comb: Tensor | None) -> Tensor:
-    """The streams' own part of the write-back, Σᵢ comb[i, j] Xᵢ, not yet rounded."""
-    X = widen(X)
-    with torch.autocast(X.device.type, enabled=False):
-        return X if comb is None else comb.to(X.dtype).mT @ X
+    wide = widen(X)
+    with without_autocast(X):
+        return (pre.to(wide.dtype).unsqueeze(-2) @ wide).squeeze(-2).to(X.dtype)
 
 
 def post(y: Tensor, X: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
-    return torch.addcmul(mix(X, comb), post.unsqueeze(-1), y.unsqueeze(-2)).to(X.dtype)
-
-
-def pre(
-    X: Tensor, fn: Tensor, scale: Tensor, base: Tensor, mixing: Mixing
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
     wide = widen(X)
-    weights, post, logits = split_mixes(project(wide, fn, mixing.norm_eps), scale, base, X.shape[-2], mixing)
-    comb = None if logits is None else sinkhorn(logits, mixing.iters, mixing.eps)
-    return apply_pre(wide, weights).to(X.dtype), post, comb
+    with without_autocast(X):
+        mixed = wide if comb is None else comb.to(wide.dtype).mT @ wide
+    return torch.addcmul(mixed, post.unsqueeze(-1), y.unsqueeze(-2)).to(X.dtype)
 
 
 def recompute(
