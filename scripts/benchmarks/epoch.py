@@ -24,6 +24,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 ROWS = 8
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,11 +33,12 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Clock:
     """Hears of the end of each step. It times a stretch after the warm-up, whose last steps it profiles on a GPU."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, profiled: int) -> None:
         import torch
 
         self.cuda, self.steps = torch.cuda if torch.cuda.is_available() else None, steps
-        self.warm, self.profiled, self.seconds = (15, 2, 2.5) if self.cuda else (1, 0, math.inf)
+        # A peer goes on compiling as it meets new lengths, so the warm-up is long.
+        self.warm, self.profiled, self.seconds = (2 * steps // 5, profiled, 3.0) if self.cuda else (1, 0, math.inf)
         self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if self.cuda else None
         self.figures = {"paused": 0.0}
         self.started, self.lock = math.inf, ExitStack()
@@ -69,7 +72,12 @@ class Clock:
             kernels = [event for event in self.profiler.events() if event.device_type.name == "CUDA"]
             self.figures["busy"] = sum(event.self_device_time_total for event in kernels) / 1e3 / self.profiled
             self.figures["GiB"] = self.cuda.max_memory_allocated() / 2**30
-        print(f"timed {steps} steps: {self.figures}", file=sys.stderr, flush=True)
+        age = time.time() - psutil.Process().create_time()
+        print(
+            f"{age:.0f} s after the start, timed {steps} steps to {self.warm + steps}: {self.figures}",
+            file=sys.stderr,
+            flush=True,
+        )
 
     @contextmanager
     def _pausing(self) -> Iterator[float]:
@@ -85,7 +93,7 @@ def train_areno(model: str, data: Path, steps: int, output: Path, variant: str) 
     import areno
     from areno.train.journal import Journal
 
-    clock, add_step = Clock(steps), Journal.add_step
+    clock, add_step = Clock(steps, profiled=20), Journal.add_step
 
     def add_step_and_tick(journal: Journal, step: int, *arguments: Any) -> None:
         add_step(journal, step, *arguments)
@@ -108,7 +116,7 @@ def train_peer(model: str, data: Path, steps: int, output: Path, peer: str, vari
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    clock, on_gpu = Clock(steps), torch.cuda.is_available()
+    clock, on_gpu = Clock(steps, profiled=3), torch.cuda.is_available()
     dtype, lora = (
         torch.bfloat16 if on_gpu else torch.float32,
         {"r": 16, "lora_alpha": 32, "target_modules": PROJECTIONS},
@@ -187,7 +195,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="GSM8K's training split as JSONL")
     everything = ["smollm2-135m:areno,areno-eager,unsloth,trl", "llama-1b:areno,areno-eager,unsloth,trl"]
     parser.add_argument("works", nargs="*", default=everything, metavar="SHAPE:CONTENDER,...")
-    parser.add_argument("--steps", type=int, help="fewer than an epoch's")
+    parser.add_argument("--steps", type=int, help="fewer than an epoch's; on a GPU, at least 60")
     parser.add_argument("--tokenizer", default=SMOL)
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
