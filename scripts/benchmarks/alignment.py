@@ -148,6 +148,7 @@ def run_trl(method: str, rows: list[Any], tokenizer: Any, options: Any, watch: S
         trl.DPOTrainer(model, args=config, **shared).train()
     else:
         sampling = {"num_generations": GROUP, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile for every length of the growing cache
         config = trl.GRPOConfig(**settings | sampling | options)
         trl.GRPOTrainer(model, rewards_for_trl, args=config, **shared).train()
 

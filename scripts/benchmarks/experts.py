@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 import torch
-from measure import alone, extra_bytes, kernel_ms
+from measure import alone, busy_ms, extra_bytes, kernel_ms
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import areno
@@ -44,9 +44,9 @@ def block_pass(model: Any) -> Any:
 
 
 def measure(run: Any) -> str:
-    run()
+    busy_ms(run)  # compiles, and starts the profiler
     with alone():
-        return f"{kernel_ms(run, 100):6.2f} ms {extra_bytes(run) / 2**20:6.0f} MiB"
+        return f"{kernel_ms(run, 100):6.2f} ms (busy {busy_ms(run):5.2f}) {extra_bytes(run) / 2**20:6.0f} MiB"
 
 
 def main() -> None:
@@ -55,7 +55,7 @@ def main() -> None:
             model = one_layer_model(shape, experts)
             run = block_pass(model)
             stock = measure(run)
-            if (report := areno.patch(model)).skipped:
+            if "experts" not in (report := areno.patch(model)).patched.values():
                 raise SystemExit(str(report))
             print(f"{shape:14} {'LoRA' if experts else 'frozen':6} stock {stock}   areno {measure(run)}", flush=True)
             del model, run, report
