@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from areno.engine.choices import SameChoices
 from areno.layers.role import Role, stock
 
 TOKENS = 24
@@ -79,8 +80,9 @@ def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float) -> str
     parameters = dict(list(parameters.items())[-PARAMETERS:])
     module.training = "labels" in call[1]  # the fused loss is for training only; the children stay free of dropout
     try:
-        expected = _results(stock(module), call, parameters)
-        actual = _results(partial(role.forward, module), call, parameters)
+        choices = SameChoices()
+        expected = _results(stock(module), call, parameters, choices)
+        actual = _results(partial(role.forward, module), call, parameters, choices)
     except (AttributeError, TypeError, KeyError) as error:  # any other error, such as a kernel's, is not ours to hide
         return f"it is not built as the plugin expects: {type(error).__name__}: {error}"
     finally:
@@ -98,12 +100,15 @@ def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float) -> str
     return None
 
 
-def _results(forward: Callable[..., Any], call: Call, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _results(
+    forward: Callable[..., Any], call: Call, parameters: Mapping[str, Tensor], choices: SameChoices
+) -> dict[str, Tensor]:
     """The outputs, and the gradients of the hidden states and the parameters, by name."""
     args = tuple(map(_leaf, call[0]))
     kwargs = {name: _leaf(x) for name, x in call[1].items()}
     inputs = {f"the gradient of input {i}": x for i, x in enumerate(tree_leaves((args, kwargs))) if _has_grad(x)}
-    returned = forward(*args, **kwargs)
+    with choices:
+        returned = forward(*args, **kwargs)
     if isinstance(returned, Mapping):  # a whole model: its loss, or its last hidden states
         returned = next(iter(returned.values()))
     tensors = [y for y in tree_leaves(returned) if isinstance(y, Tensor)]

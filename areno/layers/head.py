@@ -46,10 +46,10 @@ class Head(Role):
         labels, targets = kwargs.pop("labels"), kwargs.pop("shift_labels", None)
         count = kwargs.pop("num_items_in_batch", None)
         targets = (F.pad(labels[..., 1:], (0, 1), value=IGNORED) if targets is None else targets).flatten()
-        rows = _trained_rows(targets)
+        trained_rows = _start_finding_rows(targets != IGNORED)
         outputs, auxiliary_loss = self.run_backbone(module, kwargs)
         hidden = outputs.last_hidden_state.flatten(0, 1)
-        if rows is not None:
+        if (rows := trained_rows()) is not None:
             hidden, targets = hidden[rows], targets[rows]
         total = self.logprobs(module, hidden, targets.to(hidden.device), summed=True)
         loss = -total / ((targets != IGNORED).sum() if count is None else count)
@@ -110,9 +110,19 @@ def _with_positions_kept(module: Any, backbone: str, kwargs: dict[str, Any]) -> 
     return kwargs
 
 
-def _trained_rows(targets: Tensor) -> Tensor | None:
-    """The rows worth picking out. Finding them waits for the GPU, so it comes before the layers' work is queued."""
-    if torch.compiler.is_compiling() or (targets.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return None
-    rows = (targets != IGNORED).nonzero()[:, 0]
-    return rows if len(rows) < 0.97 * len(targets) else None
+def _start_finding_rows(trained: Tensor) -> Callable[[], Tensor | None]:
+    """A function that gives the trained rows, or None where picking them out would not pay or cannot be done.
+
+    The host needs their number. It asks now and waits later, when the layers' work is queued, so the GPU never idles.
+    """
+    if torch.compiler.is_compiling() or (trained.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return lambda: None
+    count = trained.sum().to("cpu", non_blocking=trained.is_cuda)
+    arrived = torch.cuda.current_stream().record_event() if trained.is_cuda else None
+
+    def rows() -> Tensor | None:
+        if arrived is not None:
+            arrived.synchronize()
+        return (~trained).byte().argsort(stable=True)[: int(count)] if count < 0.97 * len(trained) else None
+
+    return rows

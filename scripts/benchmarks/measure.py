@@ -53,6 +53,11 @@ def wall_ms(work: Work, runs: int = 10) -> float:
     return 1e3 * statistics.median(times)
 
 
+def steady_ms(work: Work, runs: int = 10) -> float:
+    """The mean time of runs that follow one another without a wait, as the steps of a training loop do."""
+    return wall_ms(lambda: [work() for _ in range(runs)], 1) / runs
+
+
 def profile(work: Work) -> list[tuple[str, int, float]]:
     """(kernel, launches, ms) of one run, the slowest first. Their sum is the time that the GPU is busy."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:

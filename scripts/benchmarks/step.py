@@ -4,18 +4,20 @@
     python scripts/benchmarks/step.py 1b:train,liger 8b:floor   # some of it
 
 Random weights at published shapes, bf16, every token trained, fused AdamW, LoRA of rank 16 on all seven projections.
-A figure is the median of 10 steps by the host's clock. The floor is the frozen products, forward and input gradient,
+A figure is the mean of 10 steps in a row by the host's clock. The floor is the frozen products, forward and input gradient,
 plus PyTorch's attention. `train` is the step of `areno train`: packed rows, CUDA graphs, and clipping too. `patch` is
 `areno.patch` in the same plain loop as the peers. Peers change transformers for good, so each has its own process.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import measure
@@ -74,6 +76,15 @@ def floor(work: Work) -> Callable[[], Any]:
     return step
 
 
+def saved(work: Work) -> str:
+    """The model as a folder, for what loads only from one. All workers share it."""
+    folder = Path(os.environ["BENCHMARK_MODELS"], work.shape)
+    if not folder.exists():
+        random_model(work.shape).save_pretrained(folder)
+        torch.cuda.empty_cache()
+    return str(folder)
+
+
 def base_model(work: Work) -> Any:
     if not work.nf4:
         return random_model(work.shape)
@@ -81,9 +92,7 @@ def base_model(work: Work) -> Any:
 
     options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "bfloat16"}
     quantization = BitsAndBytesConfig(load_in_4bit=True, **options)
-    with tempfile.TemporaryDirectory() as folder:
-        random_model(work.shape).save_pretrained(folder)
-        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=quantization, device_map={"": 0})
+    return AutoModelForCausalLM.from_pretrained(saved(work), quantization_config=quantization, device_map={"": 0})
 
 
 def areno_model(work: Work, variant: str) -> Any:
@@ -107,11 +116,9 @@ def unsloth_model(work: Work, tokenizer: str) -> Any:
 
     # Its own offloading checkpoints are slower on rows this short.
     options = {"max_seq_length": work.length, "use_gradient_checkpointing": work.checkpointing}
-    with tempfile.TemporaryDirectory() as folder:
-        random_model(work.shape).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-        torch.cuda.empty_cache()
-        model, _ = FastLanguageModel.from_pretrained(folder, dtype=torch.bfloat16, load_in_4bit=work.nf4, **options)
+    folder = saved(work)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    model, _ = FastLanguageModel.from_pretrained(folder, dtype=torch.bfloat16, load_in_4bit=work.nf4, **options)
     return FastLanguageModel.get_peft_model(model, **LORA, **options)
 
 
@@ -169,7 +176,7 @@ def run(name: str, contender: str, tokenizer: str) -> dict[str, Any]:
     with measure.alone():
         step()
         peak = max(measure.peak_bytes(step), captured)
-        ms = measure.wall_ms(step, 10 if work.length <= 2048 else 1)
+        ms = measure.steady_ms(step, 10 if work.length <= 2048 else 1)
         busy = measure.busy_ms(step)
         torch.cuda.empty_cache()
     return {"ms": ms, "busy": busy, "tokens/s": 1e3 * work.rows * work.length / ms, "GiB": peak / 2**30}
@@ -184,6 +191,8 @@ def main() -> None:
     if arguments.worker:
         print(json.dumps(run(*arguments.works, arguments.tokenizer)), flush=True)  # type: ignore[call-arg]
         return
+    models = tempfile.TemporaryDirectory()
+    os.environ["BENCHMARK_MODELS"] = models.name
     print("| Work | Contender | ms | GPU busy, ms | tokens/s | Peak GiB |\n| --- | --- | --- | --- | --- | --- |")
     for name, _, contenders in (work.partition(":") for work in arguments.works):
         for contender in (contenders or WORKS[name].contenders).split(","):
@@ -196,6 +205,7 @@ def main() -> None:
                     **json.loads(done.stdout.splitlines()[-1])
                 )
             print(f"| {name} | {contender} | {cells} |", flush=True)
+    models.cleanup()
 
 
 if __name__ == "__main__":

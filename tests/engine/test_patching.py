@@ -195,4 +195,5 @@ def test_compiled_layers_give_the_same_gradients(batch):
     batch = batch | {"position_ids": torch.arange(19, device="cuda")[None]}
     expected = loss_and_gradients(model, batch)
     areno.patch(model)
-    assert_same(loss_and_gradients(torch.compile(model), batch), expected)
+    model.compile()
+    assert_same(loss_and_gradients(model, batch), expected)

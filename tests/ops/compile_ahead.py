@@ -68,6 +68,7 @@ def main():
     if CAPABILITY >= 89:
         values, scales = fp8_kernels.quantize_rows(draw(8, 16384), draw(16384, 1, dtype=torch.float32))
         fp8_kernels.transposed(values)
+        fp8_kernels.dequantize_rows(values, scales, torch.bfloat16)
         gate_backward(values, scales, draw(8, 32), draw(16384, 32), draw(16, 8192), draw(8, 8192), draw(8, 16), "silu")
     both_ways(ops.gelu(ops.gelu_tanh_and_mul(draw(8, 2048))))
     both_ways(ops.rms_norm(draw(8, 8192), draw(8192), residual=draw(8, 8192)))

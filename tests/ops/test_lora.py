@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from areno.ops.activation import Gate
 from areno.ops.frozen.dense import Dense, lay_side_by_side, stacked
 from areno.ops.frozen.fp8 import Fp8, quantize_rows
+from areno.ops.frozen.nf4 import FourBit
 from areno.ops.lora import Adapter, Projection, lora_linear, lora_mlp
 from tests.ops.accuracy import DTYPES, assert_accurate, outputs_and_gradients, relative_error
 
@@ -99,3 +100,13 @@ def test_the_gated_mlp_on_fp8_weights_stays_near_the_exact_one(backend, device):
     actual = outputs_and_gradients(partial(mlp, lambda w: Fp8(*zip(*map(quantize_rows, w), strict=True))), inputs)
     expected = outputs_and_gradients(partial(mlp, Dense), [x.double() for x in inputs])
     assert max(map(relative_error, actual, expected)) < 0.08
+
+
+@pytest.mark.parametrize(("kind", "nested", "dtype"), [("nf4", True, torch.bfloat16), ("fp4", False, torch.float32)])
+def test_four_bit_weights_unpack_as_in_bitsandbytes(kind, nested, dtype, backend, device):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    weights = [torch.randn(height, 72, device=device, dtype=dtype) for height in (300, 5)]
+    packed = [functional.quantize_4bit(w, quant_type=kind, compress_statistics=nested) for w in weights]
+    expected = torch.cat([functional.dequantize_4bit(*part) for part in packed])
+    identity = torch.eye(72, device=device, dtype=dtype)
+    assert relative_error(FourBit(*zip(*packed, strict=True)).forward(identity).T, expected) < 1e-4

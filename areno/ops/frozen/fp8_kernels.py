@@ -6,10 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import ceil_div, rows_of
+from areno.ops.device import store
 from areno.ops.frozen.fp8 import FP8, LARGEST
-
-NARROW_TILE, WIDE_TILE = (1, 4096, 4), (4, 4096, 32)
-"""(rows, columns, warps). In a wide matrix several rows share each read of the factors."""
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -36,6 +34,13 @@ def _quantize_rows(
 
 
 @triton.jit
+def _dequantize_rows(VALUES: tl.tensor, SCALES: tl.tensor, X: tl.tensor, width: int, COLUMNS: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(VALUES + row * width + column, column < width).to(tl.float32)
+    store(X + row * width + column, values * tl.load(SCALES + row), column < width)
+
+
+@triton.jit
 def _transpose(X: tl.tensor, Y: tl.tensor, rows: int, columns: int, TILE: tl.constexpr) -> None:
     row = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
@@ -46,11 +51,19 @@ def _transpose(X: tl.tensor, Y: tl.tensor, rows: int, columns: int, TILE: tl.con
 def quantize_rows(x: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
     x = rows_of(x)
     values, scales = x.new_empty(x.shape, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
-    rows, columns, warps = WIDE_TILE if x.shape[1] > 8192 and factors is not None else NARROW_TILE
+    # A very wide row gets many threads, or shares each read of the factors with another.
+    wide_tile = (1, 8192, 16) if factors is None else (2, 4096, 16)
+    rows, columns, warps = wide_tile if x.shape[1] > 16384 else (1, 4096, 4)
     _quantize_rows[(ceil_div(len(x), rows),)](
         x, factors, values, scales, *x.shape, x.stride(0), LARGEST, rows, columns, num_warps=warps
     )
     return values, scales
+
+
+def dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    x = torch.empty_like(values, dtype=dtype)
+    _dequantize_rows[len(x), ceil_div(x.shape[1], 2048)](values, scales, x, x.shape[1], 2048)
+    return x
 
 
 def transposed(x: Tensor) -> Tensor:

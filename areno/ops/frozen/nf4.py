@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from areno.ops.frozen.dense import sum_of_products
+from areno.ops.backend import use_triton
+from areno.ops.frozen.dense import stacked, sum_of_products
 
 
 class FourBit(NamedTuple):
@@ -20,13 +20,10 @@ class FourBit(NamedTuple):
         return sum_of_products(dy, self._unpacked().to(dy.dtype), left, right)
 
     def _unpacked(self) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
+        if not use_triton(self.parts[0]):
+            from bitsandbytes.functional import dequantize_4bit
 
-        first, heights = self.states[0], [state.shape[0] for state in self.states]
-        matrix = torch.empty(sum(heights), first.shape[1], dtype=first.dtype, device=self.parts[0].device)
-        for part, state, rows in zip(self.parts, self.states, matrix.split(heights), strict=True):
-            if matrix.is_cuda:
-                dequantize_4bit(part.data, state, out=rows)
-            else:  # where bitsandbytes takes no `out`
-                rows.copy_(dequantize_4bit(part.data, state))
-        return matrix
+            return stacked([dequantize_4bit(part.data, state) for part, state in zip(*self, strict=True)])
+        from areno.ops.frozen.nf4_kernels import unpack
+
+        return unpack(self.parts, self.states)

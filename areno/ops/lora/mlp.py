@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.frozen import FrozenWeight
 from areno.ops.frozen.fp8 import Fp8, quantize_rows
+from areno.ops.frozen.fp8_kernels import dequantize_rows
 from areno.ops.lora.gate_kernels import gate_backward, gate_forward
 
 
@@ -37,7 +38,7 @@ class LoraMLP(torch.autograd.Function):
         x, x_scales, gate_up, scales, t1, t2, a1, b1, a2, b2 = ctx.saved_tensors
         dt2, db2 = dy @ b2, dy.T @ t2
         dgate_up, dt1, db1, da2 = gate_backward(gate_up, scales, t1, b1, a2, ctx.w2.backward(dy), dt2, ctx.activation)
-        da1 = dt1.T @ (x if x_scales is None else x.to(dy.dtype).mul_(x_scales.to(dy.dtype)))
+        da1 = dt1.T @ (x if x_scales is None else dequantize_rows(x, x_scales, dy.dtype))
         dx = ctx.w1.backward(dgate_up, dt1, a1) if ctx.needs_input_grad[0] else None
         return dx, None, da1, db1, None, da2, db2, None
 
