@@ -3,10 +3,11 @@
     python scripts/benchmarks/step.py                           # the whole table
     python scripts/benchmarks/step.py 1b:train,liger 8b:floor   # some of it
 
-Random weights at published shapes, bf16, every token trained, fused AdamW, LoRA of rank 16 on all seven projections.
-A figure is the mean of 10 steps in a row by the host's clock. The floor is the frozen products, forward and input gradient,
-plus PyTorch's attention. `train` is the step of `areno train`: packed rows, CUDA graphs, and clipping too. `patch` is
-`areno.patch` in the same plain loop as the peers. Peers change transformers for good, so each has its own process.
+Random weights at published shapes, bf16, every token trained, fused AdamW, LoRA of rank 16 on all seven projections. A
+figure is the mean of 10 steps in a row by the host's clock. The floor is the frozen products, forward and input
+gradient, plus PyTorch's attention. `train` is the step of `areno train`: packed rows, CUDA graphs, and clipping too.
+`patch` is `areno.patch` in the same plain loop as the peers. Peers change transformers for good, so each has its own
+process.
 """
 
 import argparse
