@@ -74,7 +74,9 @@ def run(contender: str, width: int) -> dict[str, float]:
     upstream = torch.randn_like(X)
 
     def work() -> None:
-        torch.autograd.grad(site(X), [X, *parameters], upstream)
+        # A model hands over to autograd's thread once a step, not once a site.
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.grad(site(X), [X, *parameters], upstream)
 
     work()
     with measure.alone():

@@ -1,5 +1,7 @@
 """areno.ops.mhc on both backends, against formulas that share no code with it."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -230,6 +232,18 @@ def test_streams_that_are_not_kept_are_rebuilt_exactly(device, sections):
     results, two_blocks = chain([False, False, False, True])
     assert (every_site, two_blocks) == (4, 2)
     assert all(map(torch.equal, results, expected))
+
+
+def test_a_backward_pass_frees_what_was_kept(device):
+    X, *parameters = Inputs(device, lead=(1,)).site()
+    X = 2 * X.requires_grad_()
+    first = weakref.ref(X.untyped_storage())
+    X = fused_site(X, *parameters)
+    second = weakref.ref(X.untyped_storage())
+    X = fused_site(X, *parameters, keep=False)
+    assert first() is not None and second() is None
+    X.sum().backward()
+    assert first() is None
 
 
 def test_rebuilding_survives_checkpointing_and_a_second_backward(device):

@@ -23,7 +23,7 @@ def pre_forward(X: Tensor, fn: Tensor, scale: Tensor, base: Tensor, mixing: Mixi
 
 
 def pre_backward(
-    X: Tensor, saved: list[Tensor], mixing: Mixing, du: Tensor, dpost: Tensor, dcomb: Tensor, G: Tensor, needs_dfn: bool
+    X: Tensor, saved: list[Tensor], mixing: Mixing, du: Tensor, dpost: Tensor, dcomb: Tensor, G: Tensor, trained: bool
 ) -> tuple[Tensor | None, ...]:
     """The gradients of X, fn, scale and base. G is that of the mixed streams, and None if they went unused."""
     fn, scale, base, _, m = saved
@@ -43,7 +43,7 @@ def pre_backward(
         dp, shrink = dm * rstd, (dm * m.view(-1, rows)).sum(-1, keepdim=True) * rstd.square() / flat.shape[1]
         dX.addcmul_(pre.unsqueeze(-1), du.unsqueeze(-2))
         dX.view(flat.shape).addmm_(dp, fn.to(dp.dtype)).addcmul_(shrink, flat, value=-1)
-        return dX, dp.T @ flat if needs_dfn else None, dscale, dbase
+        return dX, dp.T @ flat if trained else None, dscale, dbase
 
 
 def post_backward(G: Tensor, y: Tensor, post: Tensor) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,7 @@ class Pre(torch.autograd.Function):
             dpost = X.new_zeros(lead, dtype=torch.float32)
         if dcomb is None and G is None and sections > 2:
             dcomb = X.new_zeros((*lead, lead[-1]), dtype=torch.float32)
-        found = ctx.passes.pre_backward(X, saved, ctx.mixing, du, dpost, dcomb, G, ctx.needs_input_grad[1])
+        found = ctx.passes.pre_backward(X, saved, ctx.mixing, du, dpost, dcomb, G, any(ctx.needs_input_grad[1:4]))
         return *found, None, None, None
 
 

@@ -8,7 +8,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from areno.ops.mhc.kernels.gradient import gradient
-from areno.ops.mhc.kernels.mixes import mixes, mixes_backward
+from areno.ops.mhc.kernels.mixes import mixes, mixes_backward, scale_and_base
 from areno.ops.mhc.kernels.norm_weight import norm_weight
 from areno.ops.mhc.kernels.project import project
 from areno.ops.mhc.kernels.read import read
@@ -51,7 +51,7 @@ class MergeNormWeight(Function):
 class Project(Function):
     @staticmethod
     def forward(ctx: Any, X: Tensor, fn: Tensor, eps: float) -> Tensor:
-        m, rstd, *_ = mixes(1, Mixing(norm_eps=eps), partials=project(X, fn), width=fn.shape[1])
+        m, rstd, *_ = mixes(1, Mixing(norm_eps=eps), partials=project(X, fn), fn=fn)
         ctx.save_for_backward(X, fn, m, rstd)
         return m
 
@@ -59,8 +59,9 @@ class Project(Function):
     @once_differentiable
     def backward(ctx: Any, dm: Tensor) -> Gradients:
         X, fn, m, rstd = ctx.saved_tensors
-        dp, shrink, *_ = mixes_backward(1, Mixing(), m, dm=dm.contiguous(), rstd=rstd, X=X)
-        return *gradient(X.shape, X.dtype, X=X, fn=fn, dp=dp, shrink=shrink, needs_dfn=ctx.needs_input_grad[1]), None
+        dp, shrink, _ = mixes_backward(1, Mixing(), m, dm=dm.contiguous(), rstd=rstd, X=X)
+        dX, shares = gradient(X.shape, X.dtype, X=X, fn=fn, dp=dp, shrink=shrink, needs_dfn=ctx.needs_input_grad[1])
+        return dX, None if shares is None else shares.sum(0), None
 
 
 class SplitMixes(Function):
@@ -75,10 +76,8 @@ class SplitMixes(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
         m, scale, base = ctx.saved_tensors
         dpre, dpost, dlogits = (grad if grad is None else grad.contiguous() for grad in grads)
-        dm, _, dscale, dbase = mixes_backward(
-            ctx.n, ctx.mixing, m, scale=scale, base=base, grads=(dpre, dpost, dlogits)
-        )
-        return dm[..., : m.shape[-1]], dscale, dbase, None, None
+        dm, _, shares = mixes_backward(ctx.n, ctx.mixing, m, scale=scale, base=base, grads=(dpre, dpost, dlogits))
+        return dm[..., : m.shape[-1]], *scale_and_base(shares.sum(1), scale), None, None
 
 
 class Sinkhorn(Function):

@@ -111,10 +111,10 @@ def gradient(
     shrink: Tensor | None = None,
     needs_dfn: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """dX of `shape` and `dtype`, and dfn in float32 where it is needed. G without comb passes through unmixed."""
+    """dX of `shape` and `dtype`, and the shares of dfn if needed. G without comb passes through unmixed."""
     dX = next(x for x in (G, du, X) if x is not None).new_empty(shape, dtype=dtype)
     (n, width), rows = shape[-2:], 1 if fn is None else fn.shape[0]
-    tiling = TILING if dtype == torch.bfloat16 and n <= 4 and rows <= 32 else GENERAL_TILING
+    tiling = TILING if dtype == torch.bfloat16 and n <= 4 and rows < 32 else GENERAL_TILING
     tokens, slabs = dX.numel() // (n * width), ceil_div(width, tiling.columns)
     shares = max(1, min(tiling.programs // slabs, ceil_div(tokens, 2 * tiling.tokens)))
     dfn = dX.new_empty((shares, rows, n * width), dtype=torch.float32) if needs_dfn else None
@@ -122,4 +122,4 @@ def gradient(
         G, comb, du, pre, X, fn, dp, shrink, dX, dfn, tokens, n, width, rows, padded(rows),
         tiling.tokens, tiling.columns, tiling.stages, num_warps=tiling.warps,
     )  # fmt: skip
-    return dX, None if dfn is None else dfn.sum(0)
+    return dX, dfn

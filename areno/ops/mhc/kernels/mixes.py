@@ -70,13 +70,14 @@ def mixes_kernel(
     if partials is None:
         mixes = tl.load(m + t * ROWS + k, live & (k < ROWS), 0.0)
     else:
-        products, squares = tl.zeros((TOKENS, PADDED), tl.float32), tl.zeros((TOKENS, 1), tl.float32)
-        for part in tl.range(parts, loop_unroll_factor=4):
-            row = partials + (t * parts + part) * (ROWS + 1)
-            products += tl.load(row + k, live & (k < ROWS), 0.0)
-            squares += tl.load(row + ROWS, live, 1.0)
+        sums = tl.zeros((TOKENS, PADDED), tl.float32)
+        for first in range(0, parts, 8):
+            for later in tl.static_range(8):  # so that eight loads are under way at once
+                part = first + later
+                sums += tl.load(partials + (part * tokens + t) * PADDED + k, live & (part < parts), 0.0)
+        squares = tl.sum(tl.where(k == ROWS, sums, 0.0), axis=1, keep_dims=True)
         inverse = 1 / tl.sqrt_rn(squares / WIDTH + NORM_EPS)
-        mixes = products * inverse
+        mixes = sums * inverse
         tl.store(rstd + t, inverse, live)
         tl.store(m + t * ROWS + k, mixes, live & (k < ROWS))
 
@@ -95,13 +96,15 @@ def mixes_kernel(
 
 @triton.jit
 def _store_shares(
-    row: tl.tensor, dz: tl.tensor, m: tl.tensor, k: tl.tensor, N: tl.constexpr, ROWS: tl.constexpr
+    shares: tl.tensor, dz: tl.tensor, m: tl.tensor, k: tl.tensor, N: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
-    """These tokens' shares of the gradients of base, then of scale."""
-    tl.store(row + k, tl.sum(dz, axis=0, keep_dims=True), k < ROWS)
-    by_column = tl.sum(dz * m, axis=0, keep_dims=True)
+    """This program's column of `shares` [rows + 3, programs]: its tokens' part of dbase, then of dscale."""
+    share, by_column = tl.sum(dz, axis=0, keep_dims=True), tl.sum(dz * m, axis=0, keep_dims=True)
+    column, programs = shares + tl.program_id(0), tl.num_programs(0)
+    tl.store(column + k * programs, share, k < ROWS)
     for section in tl.static_range(3):
-        tl.store(row + ROWS + section, tl.sum(tl.where(tl.minimum(k // N, 2) == section, by_column, 0.0)))
+        total = tl.sum(tl.where(tl.minimum(k // N, 2) == section, by_column, 0.0))
+        tl.store(column + (ROWS + section) * programs, total)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -146,7 +149,7 @@ def mixes_backward_kernel(
             inside = (k >= 2 * N) & (k < ROWS)
             entries = tl.broadcast_to(tl.where(inside, k - 2 * N, 0), (TOKENS, PADDED))
             dz = tl.where(inside, tl.gather(tl.reshape(matrices, (TOKENS, N * N)), entries, axis=1), dz)
-        _store_shares(shares + tl.program_id(0).to(tl.int64) * (ROWS + 3), dz, mixes, k, N, ROWS)
+        _store_shares(shares, dz, mixes, k, N, ROWS)
         grad = scales * dz
     if rstd is not None:
         inverse = tl.load(rstd + t, live, 0.0)
@@ -164,16 +167,16 @@ def mixes(
     mixing: Mixing,
     *,
     partials: Tensor | None = None,
-    width: int = 0,
+    fn: Tensor | None = None,
     m: Tensor | None = None,
     scale: Tensor | None = None,
     base: Tensor | None = None,
 ) -> tuple[Any, ...]:
-    """(m, rstd, pre, post, comb), from `partials` over `width` columns or from `m`. None for what was not asked."""
-    rstd, parts = None, 0
-    if partials is not None:
-        *lead, parts, columns = partials.shape
-        m, rstd = partials.new_empty((*lead, columns - 1)), partials.new_empty(lead)
+    """(m, rstd, pre, post, comb), from the `partials` of a product with `fn`, or from `m`. None where not asked for."""
+    rstd, parts, width = None, 0, 0
+    if partials is not None and fn is not None:
+        (parts, *lead, _), (rows, width) = partials.shape, fn.shape
+        m, rstd = partials.new_empty((*lead, rows)), partials.new_empty(lead)
     assert m is not None
     *lead, rows = m.shape
     sections, tokens = 0 if scale is None else scale.numel(), m.numel() // rows
@@ -197,7 +200,7 @@ def mixes_backward(
     rstd: Tensor | None = None,
     X: Tensor | None = None,
 ) -> tuple[Any, ...]:
-    """(dp, shrink, dscale, dbase), from the `grads` of pre, post and comb or from `dm`.
+    """(dp, shrink, the shares of dbase and dscale), from the `grads` of pre, post and comb or from `dm`.
 
     dp [..., padded rows] and shrink are what `gradient.py` takes. Without `rstd` and `X`, dp is the gradient of m.
     """
@@ -208,12 +211,14 @@ def mixes_backward(
     dtype = torch.bfloat16 if X is not None and X.dtype == torch.bfloat16 else torch.float32
     width = 0 if X is None else X.shape[-2] * X.shape[-1]
     dp, shrink = m.new_empty((*lead, padded(rows)), dtype=dtype), None if rstd is None else torch.empty_like(rstd)
-    shares = None if scale is None else m.new_empty((programs, rows + 3))
+    shares = None if scale is None else m.new_empty((rows + 3, programs))
     mixes_backward_kernel[(programs,)](
         m, rstd, scale, base, *grads, dm, dp, shrink, shares, tokens, n, width, rows, padded(rows), _tile(n),
         mixing.eps, mixing.iters, mixing.post_mult, num_warps=WARPS,
     )  # fmt: skip
-    if scale is None or shares is None:
-        return dp, shrink, None, None
-    total = shares.sum(0)
-    return dp, shrink, total[rows : rows + scale.numel()], total[:rows]
+    return dp, shrink, shares
+
+
+def scale_and_base(total: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """dscale and dbase, from the sum of their shares."""
+    return total[-3:][: scale.numel()], total[:-3]

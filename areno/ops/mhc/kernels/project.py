@@ -13,7 +13,7 @@ from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
 from areno.ops.mhc.kernels.tiles import Tiling, fold, padded, token_numbers
 
-TILING = Tiling(tokens=256, columns=64, warps=8, stages=3, programs=264)
+TILING = Tiling(tokens=128, columns=64, warps=4, stages=3, programs=396)
 GENERAL_TILING = Tiling(tokens=32, columns=32, warps=4, stages=2, programs=1024)
 """For float32 products, and for eight streams."""
 
@@ -52,19 +52,18 @@ def project_kernel(
         weights = tl.load(fn + k * WIDTH + c[:, None], (k < ROWS) & (c[:, None] < WIDTH), 0.0)
         products = _wide_dot(x, weights.to(tl.float32), products)
         squares += fold(x.to(tl.float32) * x.to(tl.float32))
-    row = partials + (t * tl.num_programs(1) + part) * (ROWS + 1)
-    tl.store(row + k, products, live & (k < ROWS))
-    tl.store(row + ROWS, tl.sum(squares, axis=1, keep_dims=True), live)
+    sums = tl.where(k == ROWS, tl.sum(squares, axis=1, keep_dims=True), products)
+    tl.store(partials + (part * tokens + t) * PADDED + k, sums, live)
 
 
 def project(X: Tensor, fn: Tensor) -> Tensor:
-    """Partial sums [..., parts, rows + 1]."""
+    """Partial sums [parts, ..., padded rows]."""
     rows, width = fn.shape
-    tiling = TILING if X.dtype == torch.bfloat16 and rows <= 32 else GENERAL_TILING
+    tiling = TILING if X.dtype == torch.bfloat16 and rows < 32 else GENERAL_TILING
     tokens, columns = X.numel() // width, ceil_div(width, tiling.columns)
     tiles = ceil_div(tokens, tiling.tokens)
     parts = max(1, min(tiling.programs // max(tiles, 1), columns // 8))
-    partials = X.new_empty((*X.shape[:-2], parts, rows + 1), dtype=torch.float32)
+    partials = X.new_empty((parts, *X.shape[:-2], padded(rows)), dtype=torch.float32)
     project_kernel[(tiles, parts)](
         X, fn, partials, tokens, ceil_div(columns, parts), width, rows, padded(rows),
         tiling.tokens, tiling.columns, tiling.stages, num_warps=tiling.warps,

@@ -31,7 +31,7 @@ def _iterate(comb: tl.tensor, ITERS: tl.constexpr, EPS: tl.constexpr) -> tl.tupl
     divisors: tl.tuple = ()
     for step in tl.static_range(2 * ITERS - 1):
         divisors += (tl.sum(comb, axis=1 + step % 2, keep_dims=True) + EPS,)
-        comb /= divisors[step]
+        comb *= 1 / divisors[step]  # a division a sum, not one an entry
     return comb, divisors
 
 
@@ -45,7 +45,7 @@ def balance_backward(logits: tl.tensor, grad: tl.tensor, ITERS: tl.constexpr, EP
     softmax = _softmax(logits)
     comb, divisors = _iterate(softmax + EPS, ITERS, EPS)
     for step in tl.static_range(2 * ITERS - 2, -1, -1):
-        grad = (grad - tl.sum(grad * comb, axis=1 + step % 2, keep_dims=True)) / divisors[step]
+        grad = (grad - tl.sum(grad * comb, axis=1 + step % 2, keep_dims=True)) * (1 / divisors[step])
         comb *= divisors[step]
     return softmax * (grad - tl.sum(grad * softmax, axis=2, keep_dims=True))
 

@@ -31,8 +31,8 @@ class Tiling(NamedTuple):
 
 
 def padded(rows: int) -> int:
-    """The width of a tile that holds `rows` mixes and can be an operand of a product."""
-    return max(16, power_of_two(rows))
+    """The width of a tile that holds `rows` mixes and the square sum, and can be an operand of a product."""
+    return max(16, power_of_two(rows + 1))
 
 
 @triton.jit
