@@ -127,3 +127,9 @@ def test_plain_peft_gives_a_runs_eval_loss(tmp_path, family):
         losses.append(F.cross_entropy(tuned(ids[None]).logits[0, start - 1 : -1], ids[start:], reduction="none"))
     before, after = tiny.metrics(run, "eval_loss")
     assert after < before and after == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
+
+
+def test_near_ties_in_the_router_do_not_fail_the_probe():
+    """In bfloat16 two right implementations round apart, and would send some tokens to different experts."""
+    sizes = {"num_hidden_layers": 12, "num_local_experts": 32, "num_experts_per_tok": 2}
+    assert not areno.patch(tiny_model("gpt_oss", **sizes).bfloat16()).skipped
