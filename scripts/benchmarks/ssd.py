@@ -7,8 +7,8 @@ a gradient. Extra memory counts y and the gradients too. For a true first call, 
 """
 
 import json
+import os
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -64,13 +64,15 @@ def run(contender: str) -> None:
         inputs, dy, seq_idx = draw(*shape)
         case = (inputs, dy, seq_idx if contender.endswith("packed") else None)
         work = partial(both_passes, scan, *case)
-        start = time.perf_counter()
+        start = os.times()
         results = work()
         torch.cuda.synchronize()
-        row = {"contender": contender, "shape": shape, "first_call_s": round(time.perf_counter() - start, 1)}
+        *cpu, wall = (now - then for now, then in zip(os.times(), start, strict=True))
+        row = {"contender": contender, "shape": shape, "first_s": round(wall, 1), "first_cpu_s": round(sum(cpu), 1)}
         with alone():
-            row["clock_ms"], row["busy_ms"] = round(kernel_ms(work, 100), 3), round(busy_ms(work), 3)
-            row["extra_mib"] = round(extra_bytes(work) / 2**20)
+            row["clock_ms"] = round(min(kernel_ms(work) for _ in range(5)), 3)  # the host's speed wanders
+            row["busy_ms"] = round(busy_ms(work), 3)
+            row["extra_mib"] = round(extra_bytes(work) / 2**20, 1)
         print(json.dumps(row | {"errors": errors(results, *case)}), flush=True)
 
 

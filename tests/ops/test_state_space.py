@@ -108,8 +108,17 @@ def test_published_sizes(device, p, n, dtype):
     assert_follows_the_recurrence(inputs, numbered(device, [256, 3, 441], [700]))
 
 
+def test_a_second_backward_pass_gives_the_same(device, monkeypatch):
+    """It has to do without the forward pass's cuts."""
+    monkeypatch.setenv("ARENO_BACKEND", "triton")
+    inputs = [t.requires_grad_() for t in draw(device, 70, h=1)[:5]]
+    loss = ssd(*inputs, dt_softplus=True).square().sum()
+    first, second = (torch.autograd.grad(loss, inputs, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
 def test_no_options_and_views(backend, device):
-    x, dt, A, B, C, *_ = draw(device, 20, b=2, h=9, p=4, n=8)
+    x, dt, A, B, C, *_ = draw(device, 10, h=17, p=4, n=8)
 
     def op(x, dt, A, B, C):
         B, C = torch.cat([B, C], 3).chunk(2, 3)

@@ -112,18 +112,19 @@ def _decay_backward_kernel(
     delta, slope = _step_size(dt + rows * DT_STRIDE + heads[:, None], bias, heads, inside, low, high, H, SOFTPLUS)
 
     # What each token reads from earlier ones of its chunk, and what later ones read from it (short of its own Δ).
+    written = (heads < H)[:, None] & (chunk * CHUNK + place // TILE * TILE < length)  # whole tiles load faster
     block = (batch * H + heads[:, None]) * chunks + chunk
     pair_sums += block * (TILES + 3) * CHUNK + place
     reads = tl.zeros((BLOCK_H, CHUNK), tl.float32)
     writes = tl.zeros((BLOCK_H, CHUNK), tl.float32)
     for slot in tl.static_range(TILES + 1):
-        part = tl.load(pair_sums + slot * CHUNK, mask=inside, other=0.0)
+        part = tl.load(pair_sums + slot * CHUNK, mask=written, other=0.0)
         reads += tl.where(slot <= place // TILE, part, 0.0)
         writes += tl.where(slot > place // TILE, part, 0.0)
-    own = tl.load(pair_sums + (TILES + 1) * CHUNK, mask=inside, other=0.0)
-    skip = tl.load(pair_sums + (TILES + 2) * CHUNK, mask=inside, other=0.0)
-    before = tl.load(incoming + block * CHUNK + place, mask=inside, other=0.0)
-    after = tl.load(outgoing + block * CHUNK + place, mask=inside, other=0.0)
+    own = tl.load(pair_sums + (TILES + 1) * CHUNK, mask=written, other=0.0)
+    skip = tl.load(pair_sums + (TILES + 2) * CHUNK, mask=written, other=0.0)
+    before = tl.load(incoming + block * CHUNK + place, mask=written, other=0.0)
+    after = tl.load(outgoing + block * CHUNK + place, mask=written, other=0.0)
 
     # Token t's decay acts on every pair j < t <= i. Either end is in this chunk or beyond it: four kinds of pair.
     # Only the first kind is a difference, of float32 sums over the very same products, so nothing cancels badly.

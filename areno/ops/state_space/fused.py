@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import ceil_div, dense
+from areno.ops.backend import dense
 from areno.ops.state_space.arguments import Steps
-from areno.ops.state_space.borders import entering_states, swap_for_gradients
+from areno.ops.state_space.borders import entering_states, find_cuts, swap_for_gradients
 from areno.ops.state_space.decay import Decay, decay, decay_backward
 from areno.ops.state_space.groups import group_gradient
 from areno.ops.state_space.pairs import pair_gradients
-from areno.ops.state_space.scan import Segments, scan
+from areno.ops.state_space.scan import scan
 from areno.ops.state_space.tiles import as_rows
-from areno.ops.state_space.tiling import heads_per_program, segment_count, tiling
+from areno.ops.state_space.tiling import segment_count, tiling
+
+_FEW_HEADS = 3
+"""With room for this many segments, it pays to walk a sequence once beforehand for the states at the cuts."""
 
 
 class Operands(NamedTuple):
@@ -34,39 +37,40 @@ class Operands(NamedTuple):
     initial: Any = None
 
 
-def forward(given: Operands, seq_idx: Tensor | None, steps: Steps, final: Tensor | None = None) -> tuple[Tensor, Decay]:
-    """y, and what the backward pass wants kept."""
+def forward(
+    ctx: Any, given: Operands, seq_idx: Tensor | None, steps: Steps, final: Tensor | None
+) -> tuple[Tensor, Decay]:
+    """y, and the decay, for the caller to save. The options of the backward pass are left on `ctx`."""
     x, dt, B, C, A, D, bias, initial = given
     blocks = tiling(x, B)
-    decays = decay(dt, A, bias, seq_idx, steps, blocks.scan.chunk)
-    if (count := segment_count(x, blocks.scan)) < 3:  # too few to pay for finding the states at the cuts
-        return scan(C, B, x, decays, D, initial, final, None, blocks.scan, reverse=False), decays
-    span = ceil_div(x.shape[1], count * blocks.scan.chunk)
-    segments = Segments(span, entering_states(B, x, decays, initial, blocks.borders, span)[:, 1:].contiguous())
-    return scan(C, B, x, decays, D, initial, final, segments, blocks.segments, reverse=False), decays
+    decays, count = decay(dt, A, bias, seq_idx, steps, blocks.scan.chunk), segment_count(x, blocks.scan)
+    segments = find_cuts(B, x, decays, initial, count, blocks.lone_borders) if count >= _FEW_HEADS else None
+    ctx.steps, ctx.segments = steps, segments
+    walk = blocks.scan if segments else blocks.lone_scan
+    return scan(C, B, x, decays, D, initial, final, segments, walk, reverse=False), decays
 
 
 def backward(
-    given: Operands, decays: Decay, steps: Steps, dy: Tensor, d_final: Tensor | None, into: Operands, per_head: bool
+    ctx: Any, given: Operands, decays: Decay, dy: Tensor, d_final: Tensor | None, into: Operands, per_head: bool
 ) -> Operands:
     """The gradients; those of A, D and the bias only if `per_head`. One that is given in `into` is written there."""
     x, dt, B, C, A, D, bias, initial = given
     blocks = tiling(x, B)
-    heads = heads_per_program(x, B, blocks.groups)
-    d_scores, inside = pair_gradients(x, dy, B, C, decays, heads, blocks.pairs)
-    states = entering_states(B, x, decays, initial, blocks.borders)
-    dC, incoming = group_gradient(C, B, dy, decays, states, d_scores, heads, blocks.groups, reverse=False, out=into.C)
-    crossing = swap_for_gradients(states, C, dy, decays, d_final, blocks.borders)
-    dB, outgoing = group_gradient(B, C, x, decays, states, d_scores, heads, blocks.groups, reverse=True, out=into.B)
-    ddt, head_sums = decay_backward(dt, A, bias, steps, inside, incoming, outgoing, crossing, out=into.dt)
+    count = segment_count(x, blocks.scan)
+    d_scores, inside = pair_gradients(x, dy, B, C, decays, blocks.pairs)
+    states = entering_states(B, x, decays, initial, ctx.segments, blocks.borders)
+    ctx.segments = None  # they only save time, and should not be held beside dx
+    dC, incoming = group_gradient(C, B, dy, decays, states, d_scores, blocks.groups, reverse=False, out=into.C)
+    # Cuts cost nothing on this walk, and even two segments shorten the scan's last wave of programs.
+    walk = blocks.lone_borders if count >= _FEW_HEADS else blocks.borders
+    crossing, segments = swap_for_gradients(states, C, dy, decays, d_final, max(count, 2), walk)
+    dB, outgoing = group_gradient(B, C, x, decays, states, d_scores, blocks.groups, reverse=True, out=into.B)
+    ddt, head_sums = decay_backward(dt, A, bias, ctx.steps, inside, incoming, outgoing, crossing, out=into.dt)
     dA, d_bias, dD = head_sums.sum(0).unbind() if per_head else (None, None, None)
-    # This time the states at the cuts are at hand, and even two segments shorten the last wave of programs.
-    span = ceil_div(states.shape[1], max(segment_count(x, blocks.scan), 2))
-    cuts = states[:, (states.shape[1] - 1) % span : -1 : span].clone(memory_format=torch.contiguous_format)
     del d_scores, inside, states, incoming, outgoing, crossing, head_sums
 
     d_initial = None if initial is None else torch.empty_like(initial)
-    dx = scan(B, C, dy, decays, D, d_final, d_initial, Segments(span, cuts), blocks.segments, reverse=True, out=into.x)
+    dx = scan(B, C, dy, decays, D, d_final, d_initial, segments, blocks.scan, reverse=True, out=into.x)
     return Operands(dx, ddt, dB, dC, dA, None if D is None else dD, None if bias is None else d_bias, d_initial)
 
 
@@ -78,9 +82,8 @@ class FusedSSD(torch.autograd.Function):
         given = Operands(*map(as_rows, tensors[:4]), *map(dense, tensors[4:]))
         b, _, h, p = given.x.shape
         final = given.x.new_empty(b, h, p, given.B.shape[3], dtype=torch.float32) if return_final else None
-        y, decays = forward(given, dense(seq_idx), steps, final)
+        y, decays = forward(ctx, given, dense(seq_idx), steps, final)
         ctx.save_for_backward(*decays, *given)
-        ctx.steps = steps
         return y, final
 
     @staticmethod
@@ -88,4 +91,4 @@ class FusedSSD(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, Operands(*ctx.needs_input_grad[3:])
         decays, given, per_head = Decay(*saved[:2]), Operands(*saved[2:]), wanted.A or wanted.D or wanted.bias
-        return None, None, None, *backward(given, decays, ctx.steps, as_rows(dy), dense(d_final), Operands(), per_head)
+        return None, None, None, *backward(ctx, given, decays, as_rows(dy), dense(d_final), Operands(), per_head)

@@ -14,10 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import ceil_div
-from areno.ops.device import dot
+from areno.ops.device import dot, narrow
 from areno.ops.state_space.decay import Decay
 from areno.ops.state_space.tiles import border_decays, load_decay, load_tile, store_tile
-from areno.ops.state_space.tiling import Blocks
+from areno.ops.state_space.tiling import Blocks, group_splits
 
 
 @triton.jit(do_not_specialize=["length", "heads"])
@@ -25,28 +25,31 @@ def _group_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, documents: tl.tensor,
     states: tl.tensor, d_scores: tl.tensor, dq: tl.tensor, shares: tl.tensor,
     length: int, heads: int, dq_stride: int,
-    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr, PARTS: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, REVERSE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles, chunks = tl.cdiv(length, TILE), tl.cdiv(length, CHUNK)
     batch, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * TILE
-    group, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    chunk, offset = start // CHUNK, start % CHUNK
+    group, split = tl.program_id(1), tl.program_id(2)
+    chunk, offset = start // CHUNK, tl.multiple_of(start % CHUNK, TILE)
     block, row, left = batch * chunks + chunk, batch * length + chunk * CHUNK, length - chunk * CHUNK
     t, n = offset + tl.arange(0, TILE), tl.arange(0, BLOCK_N)
     if documents is not None:
         documents += block * CHUNK
 
     total = tl.zeros((TILE, BLOCK_N), tl.float32)
-    d_scores += ((block * G + group) * splits + split) * (CHUNK * CHUNK)
-    for first in tl.range(
-        offset if REVERSE else 0, tl.minimum(left, CHUNK) if REVERSE else offset + 1, TILE, num_stages=1
-    ):
-        others = first + tl.arange(0, TILE)
-        pairs = t[:, None] * CHUNK + others[None, :] if REVERSE else t[:, None] + others[None, :] * CHUNK
+    d_scores += (block * G + group) * (PARTS * CHUNK * CHUNK)
+    begin, end = (offset, tl.minimum(left, CHUNK)) if REVERSE else (0, offset + 1)
+    for first in tl.range(begin, tl.where(split == 0, end, 0), TILE, num_stages=1):
+        others = first // TILE * TILE + tl.arange(0, TILE)
+        j, i = (t, others) if REVERSE else (others, t)
         keys = load_tile(k + row * K_STRIDE + group * N, others, left, K_STRIDE, n, N)
-        total = dot(tl.load(d_scores + pairs), keys, total)
+        weights = tl.zeros((TILE, TILE), tl.float32)
+        for part in tl.static_range(PARTS):
+            weights += tl.load(d_scores + part * (CHUNK * CHUNK) + (j[:, None] * CHUNK + i[None, :])).to(tl.float32)
+        weights = narrow(weights, keys.dtype)
+        total = dot(weights if REVERSE else tl.trans(weights), keys, total)
 
     queries = load_tile(q + row * Q_STRIDE + group * N, t, left, Q_STRIDE, n, N)
     for member in tl.range(split * heads, tl.minimum((split + 1) * heads, H // G), num_stages=STAGES):
@@ -75,7 +78,6 @@ def group_gradient(
     decay: Decay,
     states: Tensor,
     d_scores: Tensor,
-    heads: int,
     blocks: Blocks,
     *,
     reverse: bool,
@@ -84,13 +86,14 @@ def group_gradient(
     """q's gradient [b, l, g, n] and the shares [b, h, padded length]: for (C, B, dy), or in reverse for (B, C, x)."""
     b, length, h, p = v.shape
     g, n = q.shape[2:]
-    splits = d_scores.shape[3]
+    heads = ceil_div(h // g, group_splits(q, blocks))
+    splits = ceil_div(h // g, heads)
     out = q.new_empty(b, length, g, n) if out is None else out
     dq = out if splits == 1 else q.new_empty(splits, b, length, g, n)
     shares = decay.tokens.new_empty(decay.tokens.shape[:3])
     _group_kernel[b * ceil_div(length, blocks.tile), g, splits](
         q, k, v, *decay, states, d_scores, dq, shares, length, heads, dq.stride(-3),
-        h, g, p, n, q.stride(1), k.stride(1), v.stride(1), reverse, *blocks,
+        h, g, p, n, d_scores.shape[3], q.stride(1), k.stride(1), v.stride(1), reverse, *blocks,
         num_warps=8 if n > 128 else 4,
     )  # fmt: skip
     return out if splits == 1 else torch.sum(dq, 0, out=out), shares

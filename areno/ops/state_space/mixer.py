@@ -55,22 +55,22 @@ class FusedMixer(torch.autograd.Function):
         if mask is not None:
             xBC *= mask
         A = A_log.float().exp().neg_()
-        y, decays = fused.forward(layout.operands(xBC, dt, A, D, bias), seq_idx, steps)
+        y, decays = fused.forward(ctx, layout.operands(xBC, dt, A, D, bias), seq_idx, steps, None)
         ctx.save_for_backward(projected, taps, offset, A, D, bias, weight, mask, seq_idx, xBC, y, *decays)
-        ctx.options = layout, steps, norm
+        ctx.options = layout, norm
         return gated_norm.forward(y.flatten(2), gate, weight, norm)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         projected, taps, offset, A, D, bias, weight, mask, seq_idx, xBC, y, *decays = ctx.saved_tensors
-        (layout, steps, norm), wanted = ctx.options, ctx.needs_input_grad
+        (layout, norm), wanted = ctx.options, ctx.needs_input_grad
         d_projected, d_xBC = torch.empty_like(projected), torch.empty_like(xBC)
         (gate, raw, dt), (d_gate, d_raw, ddt) = layout.split(projected), layout.split(d_projected)
 
         dy, d_weight = gated_norm.backward(y.flatten(2), gate, weight, norm, upstream, d_gate, wanted[6])
         given, into = layout.operands(xBC, dt, A, D, bias), layout.operands(d_xBC, ddt)
-        d = fused.backward(given, Decay(*decays), steps, dy.view(y.shape), None, into, any(wanted[3:6]))
+        d = fused.backward(ctx, given, Decay(*decays), dy.view(y.shape), None, into, any(wanted[3:6]))
         if mask is not None:
             d_xBC *= mask
         d_taps, d_offset = convolution.backward(raw, taps, offset, seq_idx, True, d_xBC, d_raw, any(wanted[1:3]))

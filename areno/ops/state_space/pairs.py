@@ -19,11 +19,11 @@ from areno.ops.state_space.tiles import load_decay, load_tile
 from areno.ops.state_space.tiling import Blocks
 
 
-@triton.jit(do_not_specialize=["length", "heads"])
+@triton.jit(do_not_specialize=["length"])
 def _pairs_kernel(
     x: tl.tensor, dy: tl.tensor, B: tl.tensor, C: tl.tensor,
     decay: tl.tensor, documents: tl.tensor,
-    d_scores: tl.tensor, sums: tl.tensor, length: int, heads: int,
+    d_scores: tl.tensor, sums: tl.tensor, length: int, HEADS: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     X_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr, B_STRIDE: tl.constexpr, C_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
@@ -58,7 +58,7 @@ def _pairs_kernel(
     scores = tl.where(linked & ~itself, scores, 0.0)
 
     total = tl.zeros((TILE, TILE), tl.float32)
-    for member in tl.range(split * heads, tl.minimum((split + 1) * heads, H // G), num_stages=STAGES):
+    for member in tl.range(split * HEADS, tl.minimum((split + 1) * HEADS, H // G), num_stages=STAGES):
         head = group * (H // G) + member
         products = tl.zeros((TILE, TILE), tl.float32)
         for first in range(0, P, BLOCK_P):
@@ -84,10 +84,8 @@ def _pairs_kernel(
     store(d_scores + j[:, None] * CHUNK + i[None, :], tl.where(linked, total, 0.0))
 
 
-def pair_gradients(
-    x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, heads: int, blocks: Blocks
-) -> tuple[Tensor, Tensor]:
-    """The gradient of B_j · C_i, [b, chunks, g, splits, j, i], one split for every so many `heads`; and the sums.
+def pair_gradients(x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    """The gradient of B_j · C_i, [b, chunks, g, splits, j, i], in parts over a group's heads; and the sums.
 
     The sums are [b, h, chunks, tiles + 3, chunk]. A token of tile k has, in slots 0..k, its shares with the earlier
     tokens of each tile; in slots k+1..tiles, those with the later ones, short of its Δ; then the one with itself, also
@@ -95,11 +93,12 @@ def pair_gradients(
     """
     b, length, h, p = x.shape
     g, n = B.shape[2:]
-    chunks, tiles, splits = ceil_div(length, blocks.chunk), blocks.chunk // blocks.tile, ceil_div(h // g, heads)
+    chunks, tiles = ceil_div(length, blocks.chunk), blocks.chunk // blocks.tile
+    splits = min(ceil_div(h // g, 16), 4)  # shorter programs leave less of the GPU idle at the end
     d_scores = x.new_empty(b, chunks, g, splits, blocks.chunk, blocks.chunk)
     sums = x.new_empty(b, h, chunks, tiles + 3, blocks.chunk, dtype=torch.float32)
     _pairs_kernel[b * chunks * tiles * (tiles + 1) // 2, g, splits](
-        x, dy, B, C, *decay, d_scores, sums, length, heads,
+        x, dy, B, C, *decay, d_scores, sums, length, ceil_div(h // g, splits),
         h, g, p, n, x.stride(1), dy.stride(1), B.stride(1), C.stride(1), *blocks,
         maxnreg=168,  # lets three programs share a multiprocessor
     )  # fmt: skip

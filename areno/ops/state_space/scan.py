@@ -9,8 +9,6 @@ multiplied out as in attention; all others go through the state.
 Where there are too few heads to fill the GPU, the walk is cut into segments that start from known states.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,13 +16,8 @@ from torch import Tensor
 from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
 from areno.ops.state_space.decay import Decay
-from areno.ops.state_space.tiles import border_decays, load_decay, load_tile, store_tile
+from areno.ops.state_space.tiles import Segments, border_decays, load_decay, load_tile, starting_state, store_tile
 from areno.ops.state_space.tiling import Blocks
-
-
-class Segments(NamedTuple):
-    chunks: int  # in each, counted from where the walk starts
-    cuts: Tensor | None  # [b, segments - 1, h, n, p]: the state at each cut, in the order of the tokens
 
 
 @triton.jit(do_not_specialize=["length", "span"])
@@ -48,17 +41,9 @@ def _scan_kernel(
         documents += batch * chunks * CHUNK
     dtype: tl.constexpr = v.dtype.element_ty
     skip = 0.0 if D is None else tl.load(D + head).to(tl.float32)
+    state = starting_state(initial, cuts, sequence, segment, segments, n, p, N, P)
 
-    state = tl.zeros((BLOCK_N, BLOCK_P), tl.float32)  # transposed, so that no operand below has to be
-    if initial is not None:
-        state = tl.trans(load_tile(initial + sequence * (P * N), p, P, N, n, N)).to(tl.float32)
-    if cuts is not None:
-        cut = segment if REVERSE else segment - 1
-        if (cut >= 0) & (cut < segments - 1):
-            known = cuts + ((batch * (segments - 1) + cut) * H + head) * (P * N)
-            state = load_tile(known, n, N, P, p, P).to(tl.float32)
-
-    origin = (chunks - (segments - segment) * span if REVERSE else segment * span) * CHUNK
+    origin = (chunks - (segment + 1) * span if REVERSE else segment * span) * CHUNK
     begin = tl.maximum(origin, 0)
     tiles = tl.cdiv(tl.minimum(origin + span * CHUNK, length) - begin, TILE)
     for step in tl.range(tiles, num_stages=STAGES):
@@ -88,8 +73,7 @@ def _scan_kernel(
         state = dot(tl.trans(keys), narrow(values.to(tl.float32) * write[:, None], dtype), state * through)
 
     if final is not None:
-        ends = segment == (0 if REVERSE else segments - 1)
-        store_tile(final + sequence * (P * N), p, tl.where(ends, P, 0), N, n, N, tl.trans(state))
+        store_tile(final + sequence * (P * N), p, tl.where(segment == segments - 1, P, 0), N, n, N, tl.trans(state))
 
 
 def scan(

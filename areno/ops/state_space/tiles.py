@@ -1,10 +1,19 @@
-"""How the SSD kernels read and write a tile of tokens, and its decay."""
+"""How the SSD kernels read and write a tile of tokens, its decay, and the state that a walk starts from."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from areno.ops.device import store
+
+
+class Segments(NamedTuple):
+    """A walk in pieces that can run side by side, in the order of the walk."""
+
+    chunks: int  # in each but the last
+    cuts: Tensor  # [b, h, segments - 1, n, p]: the state between one and the next
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -40,6 +49,21 @@ def store_tile(
 ) -> None:
     inside = (rows < height)[:, None] & (columns < WIDTH)[None, :]
     store(pointer + (rows[:, None] * STRIDE + columns[None, :]), tile, inside)
+
+
+@triton.jit
+def starting_state(
+    initial: tl.tensor, cuts: tl.tensor, sequence: tl.tensor, segment: int, segments: int,
+    n: tl.tensor, p: tl.tensor, N: tl.constexpr, P: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A block of it, as [n, p]: that way round, no product with the state has to transpose a result."""
+    state = tl.zeros((n.shape[0], p.shape[0]), tl.float32)
+    if initial is not None:
+        state = tl.trans(load_tile(initial + sequence * (P * N), p, P, N, n, N)).to(tl.float32)
+    if cuts is not None:  # noqa: SIM102 (this one is decided at compile time)
+        if segment > 0:
+            state = load_tile(cuts + (sequence * (segments - 1) + segment - 1) * (N * P), n, N, P, p, P).to(tl.float32)
+    return state
 
 
 @triton.jit

@@ -27,9 +27,12 @@ class Blocks(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    scan: Blocks  # for a walk in one piece
-    segments: Blocks  # smaller, so that two programs share a multiprocessor
+    """A program that has a multiprocessor to itself must fetch further ahead, and has the memory to."""
+
+    scan: Blocks
+    lone_scan: Blocks
     borders: Blocks
+    lone_borders: Blocks
     pairs: Blocks
     groups: Blocks
 
@@ -43,15 +46,17 @@ def _tiling(p: int, n: int, dtype: torch.dtype, large: bool) -> Tiling:
     p, n = min(max(power_of_two(p), 16), 128), max(power_of_two(n), 16)
     if dtype == torch.float32:  # short chunks keep the running sums of the decay small, and so exact
         scan = Blocks(64, 32 if n <= 64 else 16, 16, n, 1)
-        return Tiling(scan, scan, *[scan._replace(block_p=min(p, 32))] * 3)
+        return Tiling(scan, scan, *[scan._replace(block_p=min(p, 32))] * 4)
     state = 64 * 128  # elements that four warps hold with registers to spare
     scan = Blocks(256, 64 if large else 32, min(p, 64, state // n), n, 2)
+    borders = Blocks(256, 64, min(p, 64), min(n, 128), 3)
     return Tiling(
-        scan=scan._replace(stages=3) if large and n <= 128 else scan,
-        segments=scan,
-        borders=Blocks(256, 64, min(p, 64), min(n, 128), 3),
+        scan=scan,
+        lone_scan=scan._replace(stages=3) if large and n <= 128 else scan,
+        borders=borders,
+        lone_borders=borders._replace(stages=4) if large else borders,
         pairs=Blocks(256, 64, p, min(n, 128), 3 if large or p <= 64 else 2),
-        groups=Blocks(256, 64, p if large else min(p, state // n), n, 3 if p * n <= state else 2),
+        groups=Blocks(256, 64, p if large else min(p, state // n), n, 2 if p * n > state else 4 if large else 3),
     )
 
 
@@ -61,8 +66,7 @@ def segment_count(x: Tensor, scan: Blocks) -> int:
     return 2 * MULTIPROCESSORS // (b * h * ceil_div(p, scan.block_p))
 
 
-def heads_per_program(x: Tensor, B: Tensor, groups: Blocks) -> int:
-    """All of a group, unless there are too few tokens to fill the GPU that way."""
-    (b, length, h, _), g = x.shape, B.shape[2]
-    splits = MULTIPROCESSORS // (b * g * ceil_div(length, groups.tile))
-    return ceil_div(h // g, min(max(splits, 1), 8))
+def group_splits(B: Tensor, groups: Blocks) -> int:
+    """Over how many programs to spread a group's heads, if there are too few tokens to fill the GPU otherwise."""
+    b, length, g, _ = B.shape
+    return min(max(MULTIPROCESSORS // (b * g * ceil_div(length, groups.tile)), 1), 8)
