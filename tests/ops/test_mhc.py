@@ -1,5 +1,6 @@
 """areno.ops.mhc on both backends, against formulas that share no code with it."""
 
+import gc
 import weakref
 
 import pytest
@@ -241,8 +242,10 @@ def test_a_backward_pass_frees_what_was_kept(device):
     X = fused_site(X, *parameters)
     second = weakref.ref(X.untyped_storage())
     X = fused_site(X, *parameters, keep=False)
+    gc.collect()  # the interpreter leaves its arguments in cycles
     assert first() is not None and second() is None
     X.sum().backward()
+    gc.collect()
     assert first() is None
 
 

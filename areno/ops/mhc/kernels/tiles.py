@@ -48,12 +48,12 @@ def coefficients(pointer: tl.tensor, t: tl.tensor, live: tl.tensor, COUNT: tl.co
 
 @triton.jit
 def _columns(x: tl.tensor) -> tl.tuple:
+    columns: tl.tuple = ()
     if x.shape[1] == 1:
-        columns = (tl.reshape(x, (x.shape[0],))[:, None],)
+        columns += (tl.reshape(x, (x.shape[0],))[:, None],)
     else:
         even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
         evens, odds = _columns(even), _columns(odd)
-        columns: tl.tuple = ()
         for k in tl.static_range(len(evens)):
             columns += (evens[k], odds[k])
     return columns
