@@ -59,7 +59,8 @@ def backward(
     count = segment_count(x, blocks.scan)
     d_scores, inside = pair_gradients(x, dy, B, C, decays, blocks.pairs)
     states = entering_states(B, x, decays, initial, ctx.segments, blocks.borders)
-    ctx.segments = None  # they only save time, and should not be held beside dx
+    if not torch.compiler.is_compiling():
+        ctx.segments = None  # they only save time, and should not be held beside dx
     dC, incoming = group_gradient(C, B, dy, decays, states, d_scores, blocks.groups, reverse=False, out=into.C)
     # Cuts cost nothing on this walk, and even two segments shorten the scan's last wave of programs.
     walk = blocks.lone_borders if count >= _FEW_HEADS else blocks.borders

@@ -1,7 +1,7 @@
 """How the SSD kernels cut up their work.
 
 A sequence is cut into chunks, and a chunk into tiles. Sweeps carry the state on chip from tile to tile, and it is
-written to memory only at chunk borders. Blocks that do not depend on `large` fit 99 KB of shared memory.
+written to memory only at chunk borders. Unless the GPU is `large`, every kernel fits 99 KB of shared memory.
 """
 
 from functools import cache
@@ -49,7 +49,7 @@ def _tiling(p: int, n: int, dtype: torch.dtype, large: bool) -> Tiling:
         return Tiling(scan, scan, *[scan._replace(block_p=min(p, 32))] * 4)
     state = 64 * 128  # elements that four warps hold with registers to spare
     scan = Blocks(256, 64 if large else 32, min(p, 64, state // n), n, 2)
-    borders = Blocks(256, 64, min(p, 64), min(n, 128), 3)
+    borders = Blocks(256, 64, min(p, 64), min(n, 128 if large else 64), 3)
     return Tiling(
         scan=scan,
         lone_scan=scan._replace(stages=3) if large and n <= 128 else scan,
