@@ -27,7 +27,7 @@ DEFAULT_LR = {"sft": (2e-4, 2e-5), "dpo": (2e-5, 1e-6), "grpo": (2e-5, 1e-6)}
 class HyperConnections(Section):
     short_for = "streams"
 
-    streams: Annotated[int, Field(ge=2)] = 4
+    streams: Literal[2, 4, 8] = 4
     """Number of residual streams."""
 
 

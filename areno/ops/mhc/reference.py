@@ -81,7 +81,7 @@ def coefficients(m: Tensor, scale: Tensor, base: Tensor, n: int, mixing: Mixing)
 def apply_pre(X: Tensor, pre: Tensor) -> Tensor:
     wide = widen(X)
     with without_autocast(X):
-        return (pre.to(wide.dtype).unsqueeze(-2) @ wide).squeeze(-2).to(X.dtype)
+        return (pre.to(wide.dtype).unsqueeze(-2) @ wide).sum(-2).to(X.dtype)  # not a view, as squeeze gives
 
 
 def post(y: Tensor, X: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
