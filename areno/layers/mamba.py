@@ -59,7 +59,8 @@ class Mamba2Mixer(Role):
 def _mix(module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | None) -> Tensor:
     """What lies between the projections."""
     norm = _norm_options(module)
-    if norm is None or not use_triton(projected) or projected.numel() == 0:
+    # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
+    if norm is None or not use_triton(projected) or projected.numel() == 0 or projected.shape[1] == 1:
         return _mix_op_by_op(module, projected, mask, seq_idx, norm)
     from areno.ops.state_space.mixer import FusedMixer, Layout
 

@@ -92,6 +92,14 @@ def test_packed_rows_under_checkpointing_equal_their_documents(backend):
     assert_same(loss_and_gradients(model, packed), expected)
 
 
+@torch.no_grad()
+def test_rows_of_one_token(backend):
+    model = tiny_model("mamba2", num_hidden_layers=1)
+    ids = tokens(model, 2, 1)
+    expected = {"logits": model(input_ids=ids).logits}
+    assert_same({"logits": fused(model)(input_ids=ids).logits}, expected)
+
+
 def test_a_hook_on_the_norm_is_honoured_and_nothing_leaks():
     model = tiny_model("mamba2")
     assert packing_leak(model)

@@ -14,7 +14,7 @@ from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
 from areno.ops.state_space.decay import Decay
 from areno.ops.state_space.tiles import Segments, border_decays, load_decay, load_tile, starting_state, store_tile
-from areno.ops.state_space.tiling import Blocks
+from areno.ops.state_space.tiling import Blocks, three_to_a_multiprocessor
 
 
 @triton.jit(do_not_specialize=["length", "span"])
@@ -122,5 +122,5 @@ def _walk(
     _borders_kernel[b * h * _pieces(p, n, blocks), 1 if known_cuts is None else known_cuts.shape[2] + 1](
         k, v, *decay, initial, known_cuts, cuts, states, crossing, length, span,
         h, g, p, n, k.stride(1), v.stride(1), crossing is not None, *blocks,
-        maxnreg=168 if crossing is None and known_cuts is None else None,  # three programs to a multiprocessor
+        **(three_to_a_multiprocessor() if crossing is None and known_cuts is None else {}),
     )  # fmt: skip

@@ -42,7 +42,7 @@ def _group_kernel(
     d_scores += (block * G + group) * (PARTS * CHUNK * CHUNK)
     begin, end = (offset, tl.minimum(left, CHUNK)) if REVERSE else (0, offset + 1)
     for first in tl.range(begin, tl.where(split == 0, end, 0), TILE, num_stages=1):
-        others = first // TILE * TILE + tl.arange(0, TILE)
+        others = first // TILE * TILE + tl.arange(0, TILE)  # spelt so that Triton sees it is aligned
         j, i = (t, others) if REVERSE else (others, t)
         keys = load_tile(k + row * K_STRIDE + group * N, others, left, K_STRIDE, n, N)
         weights = tl.zeros((TILE, TILE), tl.float32)

@@ -16,7 +16,7 @@ from areno.ops.backend import ceil_div
 from areno.ops.device import dot, store
 from areno.ops.state_space.decay import Decay
 from areno.ops.state_space.tiles import load_decay, load_tile
-from areno.ops.state_space.tiling import Blocks
+from areno.ops.state_space.tiling import Blocks, three_to_a_multiprocessor
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -100,6 +100,6 @@ def pair_gradients(x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, bl
     _pairs_kernel[b * chunks * tiles * (tiles + 1) // 2, g, splits](
         x, dy, B, C, *decay, d_scores, sums, length, ceil_div(h // g, splits),
         h, g, p, n, x.stride(1), dy.stride(1), B.stride(1), C.stride(1), *blocks,
-        maxnreg=168,  # lets three programs share a multiprocessor
+        **three_to_a_multiprocessor(),
     )  # fmt: skip
     return d_scores, sums

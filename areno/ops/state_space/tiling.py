@@ -13,7 +13,7 @@ from torch import Tensor
 from areno.ops.backend import ceil_div, has_large_shared_memory, power_of_two
 
 MULTIPROCESSORS = 132
-"""Those of an H100. Being a constant, it makes every GPU add the same numbers in the same order."""
+"""Those of an H100. A smaller GPU runs the same programs in more waves."""
 
 
 class Blocks(NamedTuple):
@@ -58,6 +58,11 @@ def _tiling(p: int, n: int, dtype: torch.dtype, large: bool) -> Tiling:
         pairs=Blocks(256, 64, p, min(n, 128), 3 if large or p <= 64 else 2),
         groups=Blocks(256, 64, p if large else min(p, state // n), n, 2 if p * n > state else 4 if large else 3),
     )
+
+
+def three_to_a_multiprocessor() -> dict[str, int]:
+    """The launch option that limits a program's registers so. `torch.compile` does not know it."""
+    return {} if torch.compiler.is_compiling() else {"maxnreg": 168}
 
 
 def segment_count(x: Tensor, scan: Blocks) -> int:
