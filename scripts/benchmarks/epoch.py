@@ -113,7 +113,7 @@ def train_peer(model: str, data: Path, steps: int, output: Path, peer: str, vari
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
     from shapes import PROJECTIONS
-    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
     clock, on_gpu = Clock(steps, profiled=3), torch.cuda.is_available()
@@ -134,6 +134,10 @@ def train_peer(model: str, data: Path, steps: int, output: Path, peer: str, vari
         prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
         return {"prompt": prompt, "completion": row["answer"] + tokenizer.eos_token}
 
+    def encode(row: dict[str, str]) -> dict[str, list[int]]:
+        prompt, completion = tokenizer([row["prompt"], row["completion"]])["input_ids"]
+        return {"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion}
+
     class Ticks(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             clock.tick(state.global_step)
@@ -146,7 +150,12 @@ def train_peer(model: str, data: Path, steps: int, output: Path, peer: str, vari
         report_to="none", save_strategy="no", logging_steps=10, disable_tqdm=True,
     )  # fmt: skip
     rows = Dataset.from_list([example(json.loads(line)) for line in data.read_text().splitlines()])
-    trainer = SFTTrainer(adapted, settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Ticks()])
+    if peer in ("stock", "liger"):  # transformers' own Trainer, which takes token ids
+        settings.use_liger_kernel = peer == "liger"
+        encoded = [encode(row) for row in rows]
+        trainer = Trainer(adapted, settings, DataCollatorForSeq2Seq(tokenizer), encoded, callbacks=[Ticks()])
+    else:
+        trainer = SFTTrainer(adapted, settings, train_dataset=rows, processing_class=tokenizer, callbacks=[Ticks()])
     trainer.train()
     adapted.save_pretrained(output / "final")
     return clock
@@ -193,7 +202,7 @@ def table_row(data: Path, steps: int, model: str, contender: str, on_gpu: bool) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="GSM8K's training split as JSONL")
-    everything = ["smollm2-135m:areno,areno-eager,unsloth,trl", "llama-1b:areno,areno-eager,unsloth,trl"]
+    everything = ["smollm2-135m:areno,areno-eager,unsloth,trl", "llama-1b:areno,areno-eager,unsloth,trl,liger,stock"]
     parser.add_argument("works", nargs="*", default=everything, metavar="SHAPE:CONTENDER,...")
     parser.add_argument("--steps", type=int, help="fewer than an epoch's; on a GPU, at least 60")
     parser.add_argument("--tokenizer", default=SMOL)
