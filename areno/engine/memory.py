@@ -13,11 +13,11 @@ from areno.layers.fp8 import Fp8Linear
 def set_checkpointing(model: Any, mode: bool | Literal["offload"]) -> None:
     """Keeps only each decoder layer's input for the backward pass: on the device, or with "offload" on the host."""
     root = unwrapped(model)
-    if root.is_gradient_checkpointing:
-        root.gradient_checkpointing_disable()
+    name = "activation_checkpointing" if hasattr(root, "activation_checkpointing_enable") else "gradient_checkpointing"
+    getattr(root, f"{name}_disable")()  # later versions of transformers have renamed both
     if mode:
         offload = mode == "offload" and root.device.type != "cpu"
-        root.gradient_checkpointing_enable({"use_reentrant": False}, offload=offload)
+        getattr(root, f"{name}_enable")({"use_reentrant": False}, offload=offload)
         root.disable_input_require_grads()  # only reentrant checkpoints need that, and it costs the first layer's dx
 
 
