@@ -53,7 +53,7 @@ def tiny_model(model_type: str, *, lora: bool = False, **config: Any) -> Any:
 def loss_and_gradients(model: Any, *calls: dict[str, Any]) -> dict[str, Tensor]:
     """Summed over the calls."""
     model.zero_grad()
-    loss = sum(model(**inputs).loss for inputs in calls)
+    loss = torch.stack([model(**inputs).loss for inputs in calls]).sum()
     loss.backward()
     return {"loss": loss.detach()} | {
         name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None

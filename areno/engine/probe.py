@@ -93,10 +93,10 @@ def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float) -> str
         if name not in actual or actual[name].shape != truth.shape:
             return f"the probe found {name} missing or of another shape"
         size = max(float(truth.float().norm()), floor if name in parameters else 0, 1e-20)
-        error = float((actual[name].float() - truth.float()).norm()) / size
-        if not error <= tolerance and truth.isfinite().all():
+        gap = float((actual[name].float() - truth.float()).norm()) / size
+        if not gap <= tolerance and truth.isfinite().all():
             what = f"the gradient of {name}" if name in parameters else name
-            return f"the probe found {what} {error:.1%} off the original's"
+            return f"the probe found {what} {gap:.1%} off the original's"
     return None
 
 

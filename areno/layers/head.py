@@ -53,8 +53,8 @@ class Head(Role):
             hidden, targets = hidden[rows], targets[rows]
         total = self.logprobs(module, hidden, targets.to(hidden.device), summed=True)
         loss = -total / ((targets != IGNORED).sum() if count is None else count)
-        if auxiliary_loss is not None:
-            loss = loss + weighted(module, auxiliary_loss)
+        if (addition := weighted(module, auxiliary_loss)) is not None:
+            loss = loss + addition
         extras = {name: outputs.get(name) for name in ("hidden_states", "attentions", "router_logits")}
         return MoeCausalLMOutputWithPast(loss=loss, aux_loss=auxiliary_loss, **extras)
 
