@@ -14,6 +14,7 @@ from areno.engine.registry import plugin_for
 from areno.recipe import Recipe
 from areno.train.context import check_context
 from areno.train.load import compute_dtype, load_config
+from areno.train.streams import add_streams
 
 MOST_TOKENS = {"cuda": 8192, "cpu": 1024}
 """Beyond these, a larger micro-batch is no faster."""
@@ -73,6 +74,8 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
         parameters, quantizable = model.num_parameters(), sum(layer.weight.numel() for layer in _projections(model))
         if recipe.lora:
             model = add_lora(model, **recipe.lora.model_dump())
+        if recipe.model.hyper_connections:
+            add_streams(model, recipe.model.hyper_connections.streams)
     check_context(model, recipe, rows.longest)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
 
