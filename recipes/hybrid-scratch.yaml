@@ -1,6 +1,6 @@
 # Trains a small Mamba-2 hybrid from random weights on plain text: three mixers and one attention layer.
-# The text here is a few model-written sentences, enough to watch the loss fall. For your own:
-#   areno train hybrid-scratch data.train=corpus.txt data.columns=null
+# The text here is a few model-written sentences, enough to watch the loss fall. For your own, as rows of {"text": ...}:
+#   areno train hybrid-scratch data.train=corpus.jsonl data.columns=null
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct # gives only its tokenizer
   init: random
