@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import peft
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
@@ -46,7 +47,9 @@ def add_lora(
     if refusal := why_peft_refuses(model.config.model_type, names):
         log.info("%s", refusal)
     with _mixers_allowed(model, names):
-        return get_peft_model(model, config)
+        adapted = get_peft_model(model, config)
+    _check_adapted(adapted, names)
+    return adapted
 
 
 def load_adapter(model: Any, path: str | Path, trainable: bool = False) -> PeftModel:
@@ -102,6 +105,16 @@ def _checked_targets(model: Any, targets: Sequence[str]) -> list[str]:
             guess = "".join(f" Did you mean {name}?" for name in get_close_matches(target, known, 1))
             raise InputError(f"lora.targets: the model has no layer {target!r}.{guess} It has {', '.join(known)}")
     return list(targets)
+
+
+def _check_adapted(model: nn.Module, targets: Sequence[str]) -> None:
+    """PEFT rewrites the targets of some families, and may take a name to mean another layer."""
+    paths = [path for path, layer in model.named_modules() if isinstance(layer, LoraLayer)]
+    if missed := [target for target in targets if not any(_ends_in(path, target) for path in paths)]:
+        raise InputError(
+            f"lora.targets: PEFT {peft.__version__} put no adapter on {', '.join(missed)}. "
+            "Upgrade it, or name other targets"
+        )
 
 
 def _ends_in(path: str, target: str) -> bool:

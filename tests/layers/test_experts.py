@@ -9,10 +9,11 @@ from peft.tuners.lora import ParamWrapper
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import areno
-from areno.engine import add_lora, packing_leak
+from areno.engine import adapters, add_lora, packing_leak
 from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
 from areno.engine.registry import plugins
 from areno.errors import InputError
+from areno.layers.role import role_of
 from areno.recipe import load_recipe
 from tests import tiny
 from tests.ops.accuracy import relative_error
@@ -35,6 +36,17 @@ def test_experts_are_adapted_only_when_asked(family, experts):
     assert isinstance(first_experts(add_lora(tiny_model(family), experts=experts)), ParamWrapper) == experts
 
 
+def test_a_target_that_peft_takes_for_another_layer_is_refused(monkeypatch):
+    def as_peft_0_21_does(model, config, original=adapters.get_peft_model):
+        config.target_modules.remove("mlp.down_proj")
+        config.target_parameters = ["down_proj"]
+        return original(model, config)
+
+    monkeypatch.setattr(adapters, "get_peft_model", as_peft_0_21_does)
+    with pytest.raises(InputError, match=r"put no adapter on mlp\.down_proj\. Upgrade"):
+        add_lora(tiny_model("qwen3_moe"))
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_bfloat16_is_as_close_to_float64_as_stock_is(device, family, lora):
@@ -55,7 +67,8 @@ def test_bfloat16_is_as_close_to_float64_as_stock_is(device, family, lora):
     exact = copy.deepcopy(model).double()
     exact.set_experts_implementation("eager")
     truth, stock = results(exact), results(model)
-    assert not areno.patch(model).skipped
+    areno.patch(model)
+    assert role_of(first_experts(model))
     for ours, theirs, true in zip(results(model), stock, truth, strict=True):
         assert relative_error(ours, true) <= 2 * relative_error(theirs, true)
 
