@@ -1,4 +1,4 @@
-"""Two ways to fit a larger model: recomputing activations, and frozen weights in FP8."""
+"""Ways to fit a larger model: recomputing activations, and frozen weights in fewer bits."""
 
 from typing import Any, Literal
 
@@ -33,6 +33,13 @@ def quantize_fp8(model: Any) -> None:
     spared = set(head.modules())
     for path in [path for path, layer in root.named_modules() if layer not in spared and _suits_fp8(path, layer)]:
         root.set_submodule(path, Fp8Linear(root.get_submodule(path)))
+
+
+def keep_four_bit_trainable(model: nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks its weights in the first evaluation, for a product that has no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
 def _suits_fp8(path: str, layer: nn.Module) -> bool:

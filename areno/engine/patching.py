@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from areno.engine.memory import keep_four_bit_trainable
 from areno.engine.plan import Plan, class_name, make_plan
 from areno.engine.probe import mismatch, quietly, record_calls, tolerance_for
 from areno.engine.registry import plugin_for, unwrapped
@@ -53,6 +54,7 @@ def patch(model: nn.Module) -> Patch:
     root, plan = unwrapped(model), make_plan(model)
     modules = {path: model.get_submodule(path) for path in plan.roles}
     Patch(model, plan).undo()  # of an earlier call
+    keep_four_bit_trainable(model)  # the probe is an evaluation
     if plan.roles and not any(parameter.is_meta for parameter in model.parameters()):
         try:
             with quietly(root):

@@ -15,7 +15,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, BitsAndBytes
 from transformers.utils import logging as transformers_logging
 
 from areno.data import load_tokenizer
-from areno.engine import add_lora, auto_class, load_adapter, quantize_fp8
+from areno.engine import add_lora, auto_class, keep_four_bit_trainable, load_adapter, quantize_fp8
 from areno.errors import InputError
 from areno.recipe import Recipe
 from areno.recipe.schema import Model
@@ -96,6 +96,7 @@ def base_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch
     settings, config = recipe.model, load_config(recipe.model)
     torch.manual_seed(recipe.train.seed)
     model = (_random if settings.init == "random" else _pretrained)(settings, config, dtype, device)
+    keep_four_bit_trainable(model)
     _fit_vocabulary(model, settings, len(tokenizer))
     return model
 

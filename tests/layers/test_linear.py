@@ -76,8 +76,9 @@ def test_long_inputs_go_through_the_mlp_in_tiles(batch, monkeypatch):
     assert_patch_changes_nothing(tiny_model("llama", lora=True), batch)
 
 
-def test_four_bit_weights_are_fused(batch, device, tmp_path):
-    pytest.importorskip("bitsandbytes")
+def test_four_bit_weights_are_fused(batch, device, tmp_path, monkeypatch):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)  # the probe must not repack them
     tiny_model("qwen2").save_pretrained(tmp_path)
     options = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     model = adapted(
