@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _within_bounds(monkeypatch):
+    if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
+        from tests.ops import bounds
+
+        bounds.enforce(monkeypatch)
 
 
 @pytest.fixture

@@ -1,0 +1,40 @@
+"""Under the interpreter, a kernel fails if it loads or stores outside the tensors that it was given.
+
+A stray load usually changes no result, so tests of values alone would not see it.
+"""
+
+import torch
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+
+
+def span(x):
+    """The addresses of the first and the last element."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + last * x.element_size()
+
+
+def enforce(monkeypatch):
+    spans = []
+
+    def launch(executor, *args, original=GridExecutor.__call__, **kwargs):
+        spans[:] = [span(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.numel()]
+        return original(executor, *args, **kwargs)
+
+    def check(action, pointers, mask):
+        touched = pointers.data[mask.data.astype(bool)]
+        if touched.size:
+            low, high = int(touched.min()), int(touched.max())
+            assert any(first <= low and high <= last for first, last in spans), f"a {action} is out of bounds"
+
+    def load(builder, pointers, mask, *rest, original=InterpreterBuilder.create_masked_load):
+        check("load", pointers, mask)
+        return original(builder, pointers, mask, *rest)
+
+    def store(builder, pointers, value, mask, *rest, original=InterpreterBuilder.create_masked_store):
+        check("store", pointers, mask)
+        return original(builder, pointers, value, mask, *rest)
+
+    monkeypatch.setattr(GridExecutor, "__call__", launch)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", load)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_store", store)
