@@ -26,7 +26,6 @@ class Batch:
     """[N]: those successors."""
     owners: torch.Tensor
     """[N]: which sequence each belongs to, counted through the rows in order."""
-    sequence_count: int
     token_count: int
     """Tokens without padding."""
     target_count: int
@@ -76,7 +75,6 @@ def collate(
         rows=torch.from_numpy(np.pad(flat, padding)),
         targets=torch.from_numpy(np.pad(ids[flat + 1], padding, constant_values=IGNORED)),
         owners=torch.from_numpy(np.pad(owners, padding)),
-        sequence_count=len(sequences),
         token_count=total,
         target_count=len(flat),
     )

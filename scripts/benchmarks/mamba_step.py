@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from measure import alone, profile, wall_ms
+from plain_step import plain_step
 
 SHAPE = {
     "vocab_size": 50288, "hidden_size": 1024, "num_hidden_layers": 48, "tie_word_embeddings": True,
@@ -38,20 +39,6 @@ def some_ids() -> torch.Tensor:
     return torch.randint(SHAPE["vocab_size"], BATCH, device="cuda")
 
 
-def plain_step(model: Any) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
-    ids = some_ids()
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
 def report(label: str, prepare: Callable[[], Callable[[], None]]) -> None:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -71,7 +58,7 @@ def run_transformers() -> None:
 
     if find_spec("causal_conv1d") is None:  # transformers would still take the path that needs it
         del ssd_combined.mamba_split_conv1d_scan_combined
-    report("transformers, in_proj", partial(plain_step, build(["in_proj"])))
+    report("transformers, in_proj", partial(plain_step, build(["in_proj"]), some_ids()))
 
 
 def run_areno() -> None:
@@ -84,7 +71,7 @@ def run_areno() -> None:
         model = build(targets)
         assert not areno.patch(model).skipped
         if "out_proj" not in targets:
-            report("areno.patch, in_proj", partial(plain_step, model))
+            report("areno.patch, in_proj", partial(plain_step, model, some_ids()))
         report(f"areno train, {' + '.join(targets)}", partial(loop_step, model, some_ids()))
 
 

@@ -1,7 +1,7 @@
 """How the benchmarks take their figures.
 
 Several benchmark processes may start, compile and warm up side by side. Each times only inside `alone()`, where no
-other is timing; `sharing()` marks heavy untimed work that must not overlap with that.
+other is timing.
 """
 
 import fcntl
@@ -21,19 +21,11 @@ Work = Callable[[], Any]
 
 
 @contextmanager
-def _holding(mode: int) -> Iterator[None]:
+def alone() -> Iterator[None]:
     with (Path(tempfile.gettempdir()) / "areno-benchmark.lock").open("w") as lock:
-        fcntl.flock(lock, mode)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         torch.cuda.synchronize()
-
-
-def alone() -> Any:
-    return _holding(fcntl.LOCK_EX)
-
-
-def sharing() -> Any:
-    return _holding(fcntl.LOCK_SH)
 
 
 def kernel_ms(work: Work, duration_ms: int = 50) -> float:

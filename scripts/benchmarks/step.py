@@ -24,6 +24,7 @@ from typing import Any
 import measure
 import torch
 import torch.nn.functional as F
+from plain_step import plain_step
 from shapes import PROJECTIONS, SHAPES, random_model
 
 
@@ -153,16 +154,7 @@ def training_step(work: Work, contender: str, tokenizer: str = "") -> Callable[[
         from loop_step import loop_step
 
         return loop_step(model, ids)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
+    return plain_step(model, ids)
 
 
 def run(name: str, contender: str, tokenizer: str) -> dict[str, Any]:

@@ -194,14 +194,14 @@ def test_nf4(tmp_path, init):
     assert_loads_as_trained(model, run, rel=1e-3)
 
 
-@pytest.mark.parametrize("patch", [True, False])
-def test_nf4_trains_as_its_dequantized_weights_do(tmp_path, monkeypatch, patch):
+@pytest.mark.parametrize(("patch", "lora"), [(False, {}), (True, {}), (True, {"dora": True}), (True, {"rslora": True})])
+def test_nf4_trains_as_its_dequantized_weights_do(tmp_path, monkeypatch, patch, lora):
     """Also on a CPU for which bitsandbytes has a faster product without a gradient."""
     bitsandbytes = pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: True)
     tiny.model_folder(tmp_path / "model", hidden_size=64)
     settings = {"optimizer": "sgd", "lr": 0.3}
-    run = train(tmp_path, model={"quantize": "nf4"}, train=settings, engine={"patch": patch})
+    run = train(tmp_path, model={"quantize": "nf4"}, lora=lora, train=settings, engine={"patch": patch})
 
     quantized, dense = areno.load(run, tuned=False), AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     for path, layer in quantized.named_modules():
@@ -209,7 +209,7 @@ def test_nf4_trains_as_its_dequantized_weights_do(tmp_path, monkeypatch, patch):
             weight = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
             dense.get_submodule(path).weight.data.copy_(weight)
     dense.save_pretrained(tmp_path / "model")
-    expected = train(tmp_path, "dense", train=settings, engine={"patch": False})
+    expected = train(tmp_path, "dense", lora=lora, train=settings, engine={"patch": False})
     for key in ("loss", "grad_norm"):
         assert tiny.metrics(run, key) == pytest.approx(tiny.metrics(expected, key), rel=1e-3)
 
