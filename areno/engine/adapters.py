@@ -44,22 +44,27 @@ def add_lora(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=names,
         use_dora=dora, use_rslora=rslora, fan_in_fan_out=transposed, **peft_options,
     )  # fmt: skip
-    if refusal := why_peft_refuses(model.config.model_type, names):
+    if refusal := why_peft_refuses(model, names):
         log.info("%s", refusal)
-    with _mixers_allowed(model, names):
+    with _targets_as_written(model, names):
         adapted = get_peft_model(model, config)
     _check_adapted(adapted, names)
     return adapted
 
 
 def load_adapter(model: Any, path: str | Path, trainable: bool = False) -> PeftModel:
-    """`PeftModel.from_pretrained`, also for the adapters on a Mamba mixer's `out_proj` that PEFT refuses."""
-    with _mixers_allowed(model, LoraConfig.from_pretrained(str(path)).target_modules or ()):
+    """`PeftModel.from_pretrained`, also for the adapters of `add_lora` that PEFT would refuse or misread."""
+    with _targets_as_written(model, LoraConfig.from_pretrained(str(path)).target_modules or ()):
         return PeftModel.from_pretrained(model, str(path), is_trainable=trainable)
 
 
-def why_peft_refuses(model_type: str, targets: Sequence[str]) -> str | None:
+def why_peft_refuses(model: Any, targets: Sequence[str]) -> str | None:
     """What to tell the user of an adapter that plain PEFT will not load, or None."""
+    model_type = model.config.model_type
+    if misread := _misread_targets(model, targets):
+        return (
+            f"PEFT 0.21 misreads an adapter on {misread[0]}: load it with PEFT 0.22 or areno.load, or export it merged"
+        )
     if model_type in ("mamba2", "falcon_h1", "nemotron_h") and any(_ends_in(name, "out_proj") for name in targets):
         return f"PEFT refuses an adapter on out_proj in {model_type}: load it with areno.load, or export it merged"
     return None
@@ -121,13 +126,20 @@ def _ends_in(path: str, target: str) -> bool:
     return f".{path}".endswith(f".{target}")
 
 
+def _misread_targets(model: Any, targets: Sequence[str]) -> list[str]:
+    """In two families, PEFT 0.21 takes the dense and shared MLPs, even by their paths, for the routed experts."""
+    if not (peft.__version__.startswith("0.21.") and unwrapped(model).config.model_type in ("qwen3_moe", "qwen3_next")):
+        return []
+    return sorted(target for target in targets if target.endswith((".gate_proj", ".up_proj", ".down_proj")))
+
+
 @contextmanager
-def _mixers_allowed(model: Any, targets: Sequence[str]) -> Iterator[None]:
-    """PEFT refuses `out_proj` by model type, since mamba_ssm's fused path would skip the adapter. Ours applies it."""
+def _targets_as_written(model: Any, targets: Sequence[str]) -> Iterator[None]:
+    """Hides the model type, by which PEFT rewrites targets, and refuses the `out_proj` that our Mamba mixer adapts."""
     config = unwrapped(model).config
-    hide = plugin_for(config) is not None and any(_ends_in(target, "out_proj") for target in targets)
+    has_out_proj = plugin_for(config) is not None and any(_ends_in(target, "out_proj") for target in targets)
     model_type = config.model_type
-    if hide:
+    if has_out_proj or _misread_targets(model, targets):
         config.model_type = f"areno-{model_type}"
     try:
         yield

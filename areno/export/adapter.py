@@ -21,7 +21,7 @@ def write_adapter(subject: Subject, folder: Path) -> float:
     _, ids = probe(subject)
     model = load(subject.run.path, dtype=torch.float32, device="cpu")
     config = PeftConfig.from_pretrained(str(final))
-    if refusal := why_peft_refuses(model.config.model_type, config.target_modules or ()):
+    if refusal := why_peft_refuses(model, config.target_modules or ()):
         raise InputError(refusal)
     trained = logits(model, ids)
 

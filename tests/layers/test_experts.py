@@ -1,6 +1,7 @@
 import copy
 import json
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,6 @@ from areno.engine import adapters, add_lora, packing_leak
 from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
 from areno.engine.registry import plugins
 from areno.errors import InputError
-from areno.layers.role import role_of
 from areno.recipe import load_recipe
 from tests import tiny
 from tests.ops.accuracy import relative_error
@@ -37,12 +37,12 @@ def test_experts_are_adapted_only_when_asked(family, experts):
 
 
 def test_a_target_that_peft_takes_for_another_layer_is_refused(monkeypatch):
-    def as_peft_0_21_does(model, config, original=adapters.get_peft_model):
+    def misreading(model, config, original=adapters.get_peft_model):
         config.target_modules.remove("mlp.down_proj")
         config.target_parameters = ["down_proj"]
         return original(model, config)
 
-    monkeypatch.setattr(adapters, "get_peft_model", as_peft_0_21_does)
+    monkeypatch.setattr(adapters, "get_peft_model", misreading)
     with pytest.raises(InputError, match=r"put no adapter on mlp\.down_proj\. Upgrade"):
         add_lora(tiny_model("qwen3_moe"))
 
@@ -52,6 +52,9 @@ def test_a_target_that_peft_takes_for_another_layer_is_refused(monkeypatch):
 def test_bfloat16_is_as_close_to_float64_as_stock_is(device, family, lora):
     """Expert 0 gets no token and expert 1 a single one."""
     model = tiny_model(family, lora=lora).bfloat16()
+    for module in model.modules():
+        if hasattr(module, "limit"):  # rounding across a clamp spoils either side's gradient, by luck; float32 tests it
+            module.limit = 1e4
     width, count = model.config.hidden_size, 37
     x, upstream = torch.randn(2, count, width, device=device).bfloat16()
     chosen = torch.tensor([[2, 3], [3, 2]] * (count // 2) + [[1, 3]], device=device)
@@ -67,8 +70,7 @@ def test_bfloat16_is_as_close_to_float64_as_stock_is(device, family, lora):
     exact = copy.deepcopy(model).double()
     exact.set_experts_implementation("eager")
     truth, stock = results(exact), results(model)
-    areno.patch(model)
-    assert role_of(first_experts(model))
+    assert not areno.patch(model).skipped
     for ours, theirs, true in zip(results(model), stock, truth, strict=True):
         assert relative_error(ours, true) <= 2 * relative_error(theirs, true)
 
@@ -132,7 +134,11 @@ def test_plain_peft_gives_a_runs_eval_loss(tmp_path, family):
     patch = json.loads((run / "run.json").read_text())["patch"]
     assert "loss head" in patch["patched"].values() and not patch["skipped"]
 
-    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run / "final")
+    if peft.__version__.startswith("0.21.") and family in ("qwen3_moe", "qwen3_next"):
+        tuned = areno.load(run, dtype=torch.float32, device="cpu")
+        assert "PEFT 0.21 misreads" in adapters.why_peft_refuses(tuned, tuned.active_peft_config.target_modules)
+    else:
+        tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run / "final")
     losses = []
     for row in tiny.conversations(6, seed=1):
         start = len(tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True, return_dict=False))
