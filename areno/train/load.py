@@ -57,7 +57,7 @@ def load(
                 raise InputError(f"{folder.path} started from random weights, which only a GPU can draw again")
             model = base_model(recipe, run_tokenizer(folder), dtype, home).to(place)
             if adapter := str(folder.final) if tuned else recipe.model.adapter:
-                model = _with_adapter(model, adapter)
+                model = with_adapter(model, adapter)
         model.requires_grad_(False)
         _complete(model, recipe, str(folder.final) if tuned else None)
     stop_router_loss(model)
@@ -76,7 +76,7 @@ def trainable_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: 
     """The starting model. Frozen weights are in `dtype`; trainable ones are in float32, so no small update is lost."""
     model = base_model(recipe, tokenizer, dtype if recipe.lora else torch.float32, device)
     if recipe.model.adapter:
-        model = _with_adapter(model, recipe.model.adapter, trainable=True)
+        model = with_adapter(model, recipe.model.adapter, trainable=True)
         if recipe.lora:
             _check_added_tokens_train(model, recipe.model, tokenizer)
         else:
@@ -108,7 +108,7 @@ def stop_router_loss(model: Any) -> None:
         config.output_router_logits = False
 
 
-def _with_adapter(model: Any, adapter: str, *, trainable: bool = False) -> Any:
+def with_adapter(model: Any, adapter: str, *, trainable: bool = False) -> Any:
     folder = Path(adapter)
     if folder.is_dir() and not (folder / ADAPTER_WEIGHTS).is_file():  # PEFT would fall back to a pickle
         raise InputError(f"model.adapter: {adapter} has no {ADAPTER_WEIGHTS}. Give a run's final/, or a PEFT adapter")

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from areno.data import Encoder, load_tokenizer
-from areno.engine import load_adapter
 from areno.errors import InputError
 from areno.recipe import Recipe, load_recipe
 from areno.train.folder import RunFolder
-from areno.train.load import base_model, compute_dtype, load, run_tokenizer
+from areno.train.load import base_model, compute_dtype, load, run_tokenizer, with_adapter
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Subject:
             return load(self.run.path, tuned=tuned)
         model = base_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
         adapter = self.recipe.model.adapter
-        return (load_adapter(model, adapter) if adapter else model).eval()
+        return (with_adapter(model, adapter) if adapter else model).eval()
 
 
 def _is_local(path: Path) -> bool:

@@ -7,9 +7,11 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import areno
+from areno.engine import add_lora
 from areno.train import chat
 from tests import tiny
 from tests.cli.shell import areno as shell
@@ -118,3 +120,14 @@ def test_chat_samples_by_its_seed_and_refuses_what_fills_the_context(run):
     first, again, other = (shell("chat", run, *options, seed).out for seed in (1, 1, 2))
     assert first == again != other
     assert shell("chat", run, "--prompt", "x" * 3000).status == 2
+
+
+def test_a_bare_adapter_loads_from_safetensors_and_never_from_a_pickle(run, tmp_path):
+    add_lora(areno.load(run)).save_pretrained(tmp_path)
+    assert shell("chat", tmp_path, "--prompt", "red")[:2] == (0, "12\n")
+
+    weights = tmp_path / "adapter_model.safetensors"
+    torch.save(load_file(weights), tmp_path / "adapter_model.bin")
+    weights.unlink()
+    status, _, err = shell("chat", tmp_path, "--prompt", "red")
+    assert status == 2 and "has no adapter_model.safetensors" in err
