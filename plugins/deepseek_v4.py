@@ -7,8 +7,6 @@ from areno.layers import Experts, GatedMLP, Head, HyperConnection, HyperDecoder,
 from areno.layers.routing import router_loss
 from areno.ops.activation import Gate
 
-EXPERTS = Experts(lambda experts: Gate("silu", experts.limit))
-
 
 def spread_the_hash(model: Any) -> None:
     """A fresh table sends every token to expert 0."""
@@ -20,8 +18,7 @@ PLUGIN = Plugin(
     roles={
         "DeepseekV4RMSNorm": RMSNorm(),
         "DeepseekV4MLP": GatedMLP(limit="limit"),
-        "DeepseekV4Experts": EXPERTS,
-        "ParamWrapper": EXPERTS,
+        "DeepseekV4Experts": Experts(lambda experts: Gate("silu", experts.limit)),
         "DeepseekV4HyperConnection": HyperConnection(),
         "DeepseekV4HyperHead": HyperHead(),
         "DeepseekV4DecoderLayer": HyperDecoder(routes_by_token=True),

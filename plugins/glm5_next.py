@@ -10,7 +10,6 @@ from areno.layers.hyper_connection import attend
 from areno.layers.routing import router_loss
 from areno.ops.activation import Gate
 
-EXPERTS = Experts(lambda experts: Gate("silu", experts.swiglu_limit))
 SPARSE_ONLY = ("position_ids", "position_embeddings", "past_key_values", "use_cache", "prev_topk_indices")
 
 
@@ -25,8 +24,7 @@ PLUGIN = Plugin(
     roles={
         "Glm5NextTextRMSNorm": RMSNorm(),
         "Glm5NextTextMLP": GatedMLP(limit="swiglu_limit"),
-        "Glm5NextTextExperts": EXPERTS,
-        "ParamWrapper": EXPERTS,
+        "Glm5NextTextExperts": Experts(lambda experts: Gate("silu", experts.swiglu_limit)),
         "Glm5NextTextHyperConnection": HyperConnection(),
         "Glm5NextTextHyperHead": MeanHead(),
         "Glm5NextTextDecoderLayer": HyperDecoder(attend_either_way),

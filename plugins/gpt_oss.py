@@ -25,7 +25,6 @@ PLUGIN = Plugin(
         "GptOssRMSNorm": RMSNorm(),
         "GptOssAttention": Attention(),
         "GptOssExperts": Experts(gate),
-        "ParamWrapper": Experts(gate),
     },
     head=Head(auxiliary_loss=router_loss),
     expert_targets=("experts.gate_up_proj", "experts.down_proj"),

@@ -13,7 +13,6 @@ PLUGIN = Plugin(
         "GraniteMoeHybridAttention": RotaryAttention(),
         "GraniteMoeHybridMLP": GatedMLP(up=("input_linear",), down="output_linear", activation="activation"),
         "GraniteMoeHybridExperts": Experts(),
-        "ParamWrapper": Experts(),
     },
     head=Head(scale=lambda config: 1 / config.logits_scaling, auxiliary_loss=router_loss),
     lora_targets=(*MIXER_TARGETS, "q_proj", "k_proj", "v_proj", "o_proj", "input_linear", "output_linear"),

@@ -4,15 +4,12 @@ from areno.engine.plugin import TINY, Plugin
 from areno.layers import Experts, GatedMLP, HyperConnection, HyperDecoder, HyperHead, RMSNorm
 from areno.ops.activation import Gate
 
-EXPERTS = Experts(lambda experts: Gate("silu", experts.swiglu_limit))
-
 PLUGIN = Plugin(
     model_types=("hy_v4",),
     roles={
         "HYV4RMSNorm": RMSNorm(),
         "HYV4MLP": GatedMLP(),
-        "HYV4Experts": EXPERTS,
-        "ParamWrapper": EXPERTS,
+        "HYV4Experts": Experts(lambda experts: Gate("silu", experts.swiglu_limit)),
         "HYV4HyperConnection": HyperConnection(sinkhorn=False),
         "HYV4HyperHead": HyperHead(),
         "HYV4DecoderLayer": HyperDecoder(),

@@ -10,7 +10,6 @@ PLUGIN = Plugin(
         "MixtralRMSNorm": RMSNorm(),
         "MixtralAttention": RotaryAttention(window="config.sliding_window"),
         "MixtralExperts": Experts(),
-        "ParamWrapper": Experts(),
         "MixtralDecoderLayer": PreNormDecoder(),
     },
     head=Head(auxiliary_loss=router_loss),

@@ -11,7 +11,6 @@ PLUGIN = Plugin(
         "Qwen3_5MoeAttention": Attention(),
         "Qwen3_5MoeMLP": GatedMLP(),
         "Qwen3_5MoeExperts": Experts(),
-        "ParamWrapper": Experts(),
     },
     head=Head(auxiliary_loss=router_loss),
     lora_targets=(

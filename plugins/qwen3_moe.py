@@ -11,7 +11,6 @@ PLUGIN = Plugin(
         "Qwen3MoeAttention": RotaryAttention(qk_norm=True, window="sliding_window"),
         "Qwen3MoeMLP": GatedMLP(),
         "Qwen3MoeExperts": Experts(),
-        "ParamWrapper": Experts(),
         "Qwen3MoeDecoderLayer": PreNormDecoder(),
     },
     head=Head(auxiliary_loss=router_loss),

@@ -11,7 +11,6 @@ PLUGIN = Plugin(
         "Qwen3NextAttention": Attention(),
         "Qwen3NextMLP": GatedMLP(),
         "Qwen3NextExperts": Experts(),
-        "ParamWrapper": Experts(),
     },
     head=Head(auxiliary_loss=router_loss),
     lora_targets=(

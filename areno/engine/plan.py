@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from peft.tuners.lora import ParamWrapper
 from torch import nn
 
 from areno.engine.registry import plugin_for, unwrapped
 from areno.layers.backbone import Backbone
+from areno.layers.experts import Experts
 from areno.layers.role import Role, has_foreign_forward
 
 
@@ -33,6 +35,8 @@ def make_plan(model: nn.Module) -> Plan:
             role = Backbone(plugin.needs_masks)
         elif module is root and has_head:
             role = plugin.head
+        elif isinstance(module, ParamWrapper) and role is None:  # how PEFT adapts experts
+            role = next((known for known in plugin.roles.values() if isinstance(known, Experts)), None)
         if role is None:
             continue
         if objection := _objection(module, role):
