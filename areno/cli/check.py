@@ -25,6 +25,7 @@ def check(
     from areno.data import load_tokenizer, prepare
     from areno.data.display import describe
     from areno.data.dump import dump_rows
+    from areno.objectives.rewards import Rewards
     from areno.recipe import load_recipe
 
     checked = load_recipe(recipe, overrides or [])
@@ -33,7 +34,7 @@ def check(
     tokenizer = load_tokenizer(checked)
     data = prepare(checked, tokenizer, quiet=True)
     if checked.method == "grpo":
-        _check_rewards(checked, data)
+        Rewards(checked.grpo.rewards).check_all(data)
 
     _show_rows(data, tokenizer, show, checked.method)
     _section(f"Train: {len(data.train):,} rows", describe(data.summary["train"]))
@@ -54,15 +55,6 @@ def _protect_inputs(dump: Path, source: str, recipe: "Recipe") -> None:
     inputs = [Path(source), *(file for source in sources for file in files_of(source))]
     if dump.exists() and any(file.exists() and dump.samefile(file) for file in inputs):
         raise InputError(f"--dump {dump} would overwrite the recipe or its data. Name another file.")
-
-
-def _check_rewards(recipe: "Recipe", data: "Prepared") -> None:
-    from areno.objectives.rewards import Rewards
-
-    rewards = Rewards(recipe.grpo.rewards)
-    for dataset in filter(None, (data.train, data.eval)):
-        for row in dataset:
-            rewards.check(row.fields, row.where)
 
 
 def _show_rows(data: "Prepared", tokenizer: Any, count: int, method: str) -> None:

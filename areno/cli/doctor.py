@@ -3,31 +3,30 @@
 import os
 import platform
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
 
 import typer
 
 from areno import __version__
+from areno.train.versions import LIBRARIES, installed
 
-LIBRARIES = ("torch", "triton", "transformers", "peft", "accelerate")
 EXTRAS = ("bitsandbytes", "datasets", "tensorboard", "wandb", "gguf")
 
 
 def doctor() -> None:
     """Report versions and devices, and check each kernel."""
     own = [("areno", __version__), ("python", f"{platform.python_version()} on {platform.platform()}")]
-    _section("Versions", own + [(name, _version(name)) for name in LIBRARIES])
-    _section("\nOptional", [*((name, _version(name)) for name in EXTRAS), ("llama.cpp", _converter())])
+    _section("Versions", own + _versions(LIBRARIES))
+    _section("\nOptional", [*_versions(EXTRAS), ("llama.cpp", _converter())])
 
     import torch
 
     from areno.ops.backend import use_triton
     from areno.ops.self_check import self_check
     from areno.recipe.schema import Model
-    from areno.train.load import compute_dtype
+    from areno.train.load import compute_dtype, default_device
 
     _section("\nDevices", list(_devices()))
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = default_device()
     dtype = compute_dtype(Model(name="any"), device)
     try:
         path = "Triton kernels" if use_triton(torch.empty(0, device=device)) else "PyTorch ops (kernels need a GPU)"
@@ -52,11 +51,9 @@ def _section(title: str | None, rows: list[tuple[str, str]]) -> None:
         print(f"  {name:19}{value}", flush=True)
 
 
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "not installed"
+def _versions(packages: tuple[str, ...]) -> list[tuple[str, str]]:
+    found = installed(packages)
+    return [(name, found.get(name, "not installed")) for name in packages]
 
 
 def _converter() -> str:

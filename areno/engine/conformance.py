@@ -55,9 +55,7 @@ def loss_and_gradients(model: Any, *calls: dict[str, Any]) -> dict[str, Tensor]:
     model.zero_grad()
     loss = torch.stack([model(**inputs).loss for inputs in calls]).sum()
     loss.backward()
-    return {"loss": loss.detach()} | {
-        name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None
-    }
+    return {"loss": loss.detach()} | _gradients(model)
 
 
 def assert_same(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float = TOLERANCE) -> None:
@@ -152,9 +150,11 @@ def _tokens(model: Any, *shape: int) -> Tensor:
 def _logits_and_gradients(model: Any, logits: Tensor) -> dict[str, Tensor]:
     model.zero_grad()
     (logits * torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)).sum().backward()
-    return {"logits": logits.detach()} | {
-        name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None
-    }
+    return {"logits": logits.detach()} | _gradients(model)
+
+
+def _gradients(model: Any) -> dict[str, Tensor]:
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
 def _require(condition: object, message: str) -> None:

@@ -20,22 +20,29 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @contextmanager
-def quietly(model: Any) -> Iterator[None]:
-    """No dropout, no checkpointing and no trace in the random state, with gradients on, in the weights' precision."""
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again, where `train()` would give all the same."""
     modes = {module: module.training for module in model.modules()}
-    device, dtype = model.get_input_embeddings().weight.device, precision(model)
     model.eval()
     try:
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2, cache_enabled=False),
-        ):
-            yield
+        yield
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def quietly(model: Any) -> Iterator[None]:
+    """No dropout, no checkpointing and no trace in the random state, with gradients on, in the weights' precision."""
+    device, dtype = model.get_input_embeddings().weight.device, precision(model)
+    with (
+        evaluation_mode(model),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2, cache_enabled=False),
+    ):
+        yield
 
 
 def precision(model: nn.Module) -> torch.dtype:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from areno.engine.probe import evaluation_mode
 from areno.objectives.replay import can_replay, replaying, static_cache
 
 
@@ -61,7 +62,7 @@ def generate(
 
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     written: dict[int, list[int]] = {}
-    with _decoding(base), replaying(base) if replay else nullcontext():
+    with evaluation_mode(base), _decoding(base), replaying(base) if replay else nullcontext():
         while batch := waiting[len(written) : len(written) + batch_size]:
             batch = batch[: _room(base.config.get_text_config(), [len(prompts[index]) for index in batch])]
             try:
@@ -116,10 +117,8 @@ def _cut_at_stop(ids: list[int], stop_ids: Collection[int]) -> Completion:
 
 @contextmanager
 def _decoding(model: Any) -> Iterator[None]:
-    """Evaluation mode, without the checkpoint's generation settings, which `generate` would merge into ours."""
-    modes = {module: module.training for module in model.modules()}
+    """Without the checkpoint's generation settings, which `generate` would merge into ours."""
     settings = model.generation_config
-    model.eval()
     model.generation_config = GenerationConfig()
     # With a cache, transformers fails to compute the router's auxiliary loss.
     if balancing := getattr(model.config, "output_router_logits", False):
@@ -130,5 +129,3 @@ def _decoding(model: Any) -> Iterator[None]:
         if balancing:
             model.config.output_router_logits = True
         model.generation_config = settings
-        for module, training in modes.items():
-            module.training = training

@@ -61,9 +61,7 @@ class GRPO(Objective):
         disable_dropout(model)
 
     def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:
-        for dataset in filter(None, (data.train, data.eval)):
-            for row in dataset:
-                self._rewards.check(row.fields, row.where)
+        self._rewards.check_all(data)
         self._stop_ids = Encoder(policy.tokenizer, self.recipe.data.template_options).stop_ids
         self._start = StartingWeights(policy.model) if self.settings.kl else None
 
@@ -86,9 +84,6 @@ class GRPO(Objective):
                 reference = policy.logprobs(rollouts)
             rollouts = [replace(r, reference_logprobs=p) for r, (p,) in zip(rollouts, reference, strict=True)]
         return rollouts, _metrics(rows, groups)
-
-    def count(self, rows: Sequence[Row]) -> int:
-        return sum(row.target_count for row in rows)
 
     def loss(self, rows: Sequence[Rollout], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
         def joined(parts: list[Any]) -> Tensor:

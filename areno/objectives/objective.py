@@ -71,9 +71,9 @@ class Objective(ABC):
         """
         return rows, {}
 
-    @abstractmethod
     def count(self, rows: Sequence[Row]) -> int:
-        """What the loss of these rows is a mean over: tokens, or pairs."""
+        """What the loss of these rows is a mean over: their trained tokens, unless a method counts pairs."""
+        return sum(row.target_count for row in rows)
 
     @abstractmethod
     def loss(self, rows: Sequence[Row], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:

@@ -10,10 +10,13 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from areno.errors import InputError
 from areno.objectives import answers
+
+if TYPE_CHECKING:
+    from areno.data import Prepared
 
 Fields = Mapping[str, Any]
 RewardFunction = Callable[[str, Fields], float]
@@ -52,6 +55,11 @@ class Rewards:
             label = f"{label}_{position}" if label in self._terms else label
             function = _built_in(entry) if entry.name in BUILT_IN else _from_file(entry.name, files)
             self._terms[label] = _Term(entry, function)
+
+    def check_all(self, data: "Prepared") -> None:
+        for dataset in filter(None, (data.train, data.eval)):
+            for row in dataset:
+                self.check(row.fields, row.where)
 
     def check(self, fields: Fields, where: str) -> None:
         """Raises if no completion could earn a built-in reward on this row."""

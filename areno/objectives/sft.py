@@ -12,8 +12,5 @@ from areno.objectives.objective import Objective
 class SFT(Objective):
     summed = True
 
-    def count(self, rows: Sequence[Row]) -> int:
-        return sum(row.target_count for row in rows)
-
     def loss(self, rows: Sequence[Row], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:
         return {"loss": -logprobs.sum()}

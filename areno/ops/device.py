@@ -59,3 +59,11 @@ def tanh(x: tl.tensor) -> tl.tensor:
     w = x * x
     series = x * (1 + w * (-1 / 3 + w * (2 / 15 + w * (-17 / 315 + w * (62 / 2835)))))
     return tl.where(w < 0.09, series, 2 * sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    tiles: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        tiles += (tl.zeros((ROWS, COLUMNS), tl.float32),)
+    return tiles

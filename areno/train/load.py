@@ -42,7 +42,7 @@ def load(
     recipe, record = folder.recipe, folder.record
     if tuned and not folder.final.is_dir():
         raise InputError(f"{folder.path} has not finished. Go on with `areno train {folder.path}/recipe.yaml --resume`")
-    place = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    place = torch.device(device or default_device())
     dtype = dtype or compute_dtype(recipe.model, place)
 
     recipe.model.revision = record["model_revision"] or recipe.model.revision
@@ -62,6 +62,10 @@ def load(
         _complete(model, recipe, str(folder.final) if tuned else None)
     stop_router_loss(model)
     return model.eval()
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def compute_dtype(settings: Model, device: torch.device) -> torch.dtype:

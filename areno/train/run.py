@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,11 +33,11 @@ from areno.train.samples import answer_samples, save_samples
 from areno.train.schedule import Schedule
 from areno.train.stopping import RunStoppedError, stop_requests
 from areno.train.trackers import check_installed
+from areno.train.versions import LIBRARIES, installed
 
 log = logging.getLogger(__name__)
 
 OBJECTIVES: dict[str, type[Objective]] = {"sft": SFT, "dpo": DPO, "grpo": GRPO}
-LIBRARIES = ("torch", "triton", "transformers", "peft", "accelerate")
 
 
 def run(recipe: Recipe, *, resume: bool, overwrite: bool) -> Path:
@@ -80,7 +79,7 @@ class _Run:
         self.facts = {
             "id": earlier["id"] if earlier else uuid.uuid4().hex,
             "steps": self.schedule.steps,
-            "versions": _versions(),
+            "versions": {"areno": __version__, "python": platform.python_version(), **installed(LIBRARIES)},
             **facts,
             "data_hash": data.hash,
             "data": data.summary,
@@ -171,11 +170,3 @@ def _check_same_data(folder: RunFolder, earlier: dict[str, Any], data: Prepared)
             f"cannot resume {folder.path}: the data or the tokenizer has changed ({detail}). "
             "Put the earlier files back, or set another `output`"
         )
-
-
-def _versions() -> dict[str, str]:
-    found = {"areno": __version__, "python": platform.python_version()}
-    for library in LIBRARIES:
-        with suppress(PackageNotFoundError):
-            found[library] = version(library)
-    return found

@@ -12,7 +12,7 @@ from areno.data import Encoder, load_tokenizer
 from areno.errors import InputError
 from areno.recipe import Recipe, load_recipe
 from areno.train.folder import RunFolder
-from areno.train.load import base_model, compute_dtype, load, run_tokenizer, with_adapter
+from areno.train.load import base_model, compute_dtype, default_device, load, run_tokenizer, with_adapter
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Subject:
 
     @property
     def device(self) -> torch.device:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return default_device()
 
     @property
     def dtype(self) -> torch.dtype:

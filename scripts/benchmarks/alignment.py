@@ -20,18 +20,10 @@ from typing import Any
 
 import torch
 from measure import alone
+from shapes import SHAPES
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-MODEL = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
+MODEL = {"model_type": "llama", **SHAPES["llama-1b"]}
 ROWS, PAIRS, GROUP, NEW_TOKENS = 4, 64, 8, 128
 STEPS = {"dpo": (PAIRS // ROWS, PAIRS // ROWS), "grpo": (1, 2)}
 """To warm up, and to time."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import ceil_div, dense, rows_of
-from areno.ops.device import sigmoid, store
+from areno.ops.device import sigmoid, store, zeros
 
 SIZES = {"RUN": 32, "RUNS": 4, "BLOCK": 256, "STAGES": 4}
 
@@ -72,14 +72,6 @@ def _add_products(sums: tl.tuple, factors: tl.tuple, x: tl.tensor, age: tl.tenso
     return grown
 
 
-@triton.jit
-def _zeros(WIDTH: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    window: tl.tuple = ()
-    for _ in tl.static_range(WIDTH):
-        window += (tl.zeros((RUNS, BLOCK), tl.float32),)
-    return window
-
-
 @triton.jit(do_not_specialize=["length"])
 def _convolution_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor, y: tl.tensor, length: int,
@@ -88,7 +80,7 @@ def _convolution_kernel(
 ) -> None:  # fmt: skip
     origin, first, channel = _place(length, RUN, RUNS, BLOCK)
     taps, offset = _parameters(weight, bias, channel, CHANNELS, WIDTH)
-    window = _zeros(WIDTH, RUNS, BLOCK)
+    window = zeros(WIDTH, RUNS, BLOCK)
     for step in tl.range(1 - WIDTH, RUN, num_stages=STAGES):
         token = first + step
         inside = (token >= 0) & (token < length) & (channel < CHANNELS)
@@ -110,7 +102,7 @@ def _convolution_backward_kernel(
 ) -> None:  # fmt: skip
     origin, first, channel = _place(length, RUN, RUNS, BLOCK)
     taps, offset = _parameters(weight, bias, channel, CHANNELS, WIDTH)
-    window, pending, d_taps = _zeros(WIDTH, RUNS, BLOCK), _zeros(WIDTH, RUNS, BLOCK), _zeros(WIDTH, RUNS, BLOCK)
+    window, pending, d_taps = zeros(WIDTH, RUNS, BLOCK), zeros(WIDTH, RUNS, BLOCK), zeros(WIDTH, RUNS, BLOCK)
     d_offset = tl.zeros((RUNS, BLOCK), tl.float32)
     age = tl.full((RUNS, 1), WIDTH, tl.int32)  # tokens since the document began, or enough of them
     for step in tl.range(1 - WIDTH, RUN + WIDTH - 1, num_stages=STAGES):

@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from areno.recipe import Recipe
 from areno.train.folder import RunFolder
 from areno.train.report import chart
 from areno.train.samples import read_samples
@@ -24,22 +25,23 @@ _LAST = {"lr": "Learning rate", "grad_norm": "Gradient norm"}
 def write_report(runs: Sequence[Path], to: Path) -> None:
     """Writes the page for these run folders, which need not be finished."""
     folders = [RunFolder.open(run) for run in runs]
-    curves = [_curves(folder.metrics()) for folder in folders]
-    records = [folder.record for folder in folders]
-    recipes = _side_by_side([folder.recipe.model_dump(mode="json", exclude={"output"}) for folder in folders])
+    metrics = [folder.metrics() for folder in folders]
+    curves = [_curves(lines) for lines in metrics]
+    records, recipes = [folder.record for folder in folders], [folder.recipe for folder in folders]
+    settings = _side_by_side([recipe.model_dump(mode="json", exclude={"output"}) for recipe in recipes])
     templates = Environment(
         loader=PackageLoader(__name__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     page = templates.get_template("page.jinja").render(
         names=_names([folder.path for folder in folders]),
-        results=_side_by_side([_results(*run) for run in zip(folders, curves, strict=True)]),
+        results=_side_by_side([_results(*run) for run in zip(records, recipes, metrics, curves, strict=True)]),
         charts=_charts(curves),
         frame=chart,
         samples=_samples(folders),
         data=_side_by_side([_data(record["data"]) for record in records]),
         fused=_side_by_side([_fused(record.get("patch") or {}) for record in records]),
-        differences={key: values for key, values in recipes.items() if any(value != values[0] for value in values)},
-        recipes=recipes,
+        differences={key: values for key, values in settings.items() if any(value != values[0] for value in values)},
+        recipes=settings,
         machine=_side_by_side([_machine(record) for record in records]),
     )
     to.write_text(page, encoding="utf-8", errors="replace")
@@ -66,8 +68,9 @@ def _charts(curves: Sequence[Curves]) -> list[chart.Chart]:
     return [chart.plot(title, [run.get(key, []) for run in curves]) for key, title in titles.items() if key in logged]
 
 
-def _results(folder: RunFolder, curves: Curves) -> dict[str, Any]:
-    record, recipe = folder.record, folder.recipe
+def _results(
+    record: Mapping[str, Any], recipe: Recipe, metrics: Sequence[Mapping[str, Any]], curves: Curves
+) -> dict[str, Any]:
     done = max((step for curve in curves.values() for step, _ in curve), default=0)
     values = {key: [value for _, value in curve] for key, curve in curves.items()}
     results = {
@@ -77,7 +80,7 @@ def _results(folder: RunFolder, curves: Curves) -> dict[str, Any]:
     }
     for key in [key for key in values if key.startswith("eval_")] or values.keys() & {"loss"}:
         results[key.replace("_", " ").capitalize()] = f"{values[key][0]:.4g} → {values[key][-1]:.4g}"
-    if skipped := sum("skipped" in line for line in folder.metrics()):
+    if skipped := sum("skipped" in line for line in metrics):
         results["Skipped steps"] = f"{skipped:,}"
     if "tokens_per_second" in values:
         results["Tokens"] = f"{sum(values['tokens']):,}, at a median of {median(values['tokens_per_second']):,.0f}/s"

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import ceil_div
-from areno.ops.device import dot, narrow
+from areno.ops.device import dot, narrow, zeros
 from areno.ops.mhc.kernels.tiles import (
     Tiling,
     coefficients,
@@ -24,7 +24,6 @@ from areno.ops.mhc.kernels.tiles import (
     store_streams,
     token_numbers,
     weigh,
-    zeros,
 )
 
 TILING = Tiling(tokens=16, columns=64, warps=4, stages=3, programs=264)

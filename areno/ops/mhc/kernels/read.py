@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import ceil_div
+from areno.ops.device import zeros
 from areno.ops.mhc.kernels.tiles import (
     Tiling,
     coefficients,
@@ -21,7 +22,6 @@ from areno.ops.mhc.kernels.tiles import (
     store_streams,
     token_numbers,
     weigh,
-    zeros,
 )
 
 TILING = Tiling(tokens=1, columns=1024, warps=4, stages=3)

@@ -90,11 +90,3 @@ def weigh(streams: tl.tuple, weights: tl.tuple) -> tl.tensor:
 def fold(x: tl.tensor) -> tl.tensor:
     """Sums of 8 neighbouring columns. A thread holds those, so the rest of a row's sum can wait until a loop ends."""
     return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), axis=2)
-
-
-@triton.jit
-def zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    tiles: tl.tuple = ()
-    for _ in tl.static_range(COUNT):
-        tiles += (tl.zeros((ROWS, COLUMNS), tl.float32),)
-    return tiles
