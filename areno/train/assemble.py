@@ -83,7 +83,10 @@ def assemble(
         capturable=bool(fused and fused.capturable),
     )
     if recipe.engine.cuda_graphs is True and not plan.cuda_graphs:
-        log.warning("no CUDA graphs: they need a GPU, a fused model and packing, without checkpointing or fsdp")
+        log.warning(
+            "no CUDA graphs: they need a GPU, a fused model and packing, "
+            "and rule out fsdp, offloaded checkpoints, and checkpoints together with dropout"
+        )
     set_checkpointing(model, plan.checkpointing)
     policy = Policy(scorer, tokenizer, devices, plan)
     if plan.cuda_graphs:

@@ -62,13 +62,17 @@ def make_plan(
 
     buckets = sum(weight.nbytes for weight in scorer.parameters() if weight.requires_grad) if devices.joined else 0
     room = min(devices.each(_free_bytes)) * HEADROOM - buckets  # DDP's, of gradients
+    generator = torch.cuda.get_rng_state()
     for plan in candidates:
         peak = max(devices.each(partial(_try_out, scorer, plan, longest, longest_row, device)))
         if peak <= room:
             break
 
     wish = recipe.engine.cuda_graphs
-    if not (wish and capturable and packing) or plan.checkpointing:
+    if not (wish and capturable and packing) or plan.checkpointing == "offload":
+        return plan
+    # Each graph draws its own random numbers, so a layer that the backward graph runs again would get another dropout.
+    if plan.checkpointing and not torch.equal(generator, torch.cuda.get_rng_state()):
         return plan
     passes = [Shape.of(rows) for share in shares for rows in micro_batches(share, plan.micro_batch_tokens)]
     if wish == "auto" and (recipe.method == "grpo" or GRAPH_MEMORY * peak > room or not _launch_bound(scorer, passes)):

@@ -45,7 +45,7 @@ WORKS = {
     "8b": Work("llama-8b", 2, "floor,train,train-fp8,patch,unsloth,compile,liger"),
     "1b-full": Work("llama-1b", 4, "patch,liger", lora=False),
     "8b-16k": Work("llama-8b", 1, "patch-offload", length=16384, checkpointing=True, cap_gb=24),
-    "8b-nf4": Work("llama-8b", 1, "patch,unsloth", nf4=True, checkpointing=True, cap_gb=10),
+    "8b-nf4": Work("llama-8b", 1, "train,patch,unsloth", nf4=True, checkpointing=True, cap_gb=10),
 }
 OURS = ("train", "patch")
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": PROJECTIONS}
@@ -149,7 +149,10 @@ def training_step(work: Work, contender: str, tokenizer: str = "") -> Callable[[
         model = unsloth_model(work, tokenizer) if name == "unsloth" else transformers_model(work, name)
     model.train()
     ids = torch.randint(100, SHAPES[work.shape]["vocab_size"], (work.rows, work.length), device="cuda")
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
+    if work.cap_gb and name in OURS:
+        torch.cuda.set_per_process_memory_fraction(work.cap_gb * 1e9 / torch.cuda.mem_get_info()[1])
     if name == "train":
         from loop_step import loop_step
 
@@ -161,9 +164,6 @@ def run(name: str, contender: str, tokenizer: str) -> dict[str, Any]:
     work = WORKS[name]
     step = training_step(work, contender, tokenizer)
     captured = torch.cuda.max_memory_allocated() if contender.startswith("train") else 0
-    torch.cuda.empty_cache()
-    if work.cap_gb and contender.startswith(OURS):
-        torch.cuda.set_per_process_memory_fraction(work.cap_gb * 1e9 / torch.cuda.mem_get_info()[1])
     step()
     torch.cuda.empty_cache()
     with measure.alone():

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from areno.ops.activation import Gate
 from areno.ops.frozen.dense import Dense, lay_side_by_side, stacked
@@ -64,6 +65,26 @@ def test_the_gated_mlp_matches_its_formula(rows, heights, rank, dtype, backend, 
     assert_accurate(
         lambda x, *f: lora_mlp(x, projection(w1, f), projection(w2, f[-2:]), Gate("silu")), expected, x, *f1, *f2
     )
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_a_checkpointed_mlp_does_not_repeat_its_last_product(backend, device):
+    (w1, f1), (w2, f2) = (matrices(*shape, 4, device, torch.float32) for shape in [(16, (32, 32)), (32, (16,))])
+    products = []
+
+    class Counted(Dense):
+        def forward(self, *operands):
+            products.append(self.parts[0].shape)
+            return super().forward(*operands)
+
+    def mlp(x, *factors):
+        first, second = projection(w1, factors), projection(w2, factors[-2:])
+        return lora_mlp(x, first._replace(weight=Counted(w1)), second._replace(weight=Counted(w2)), Gate("silu"))
+
+    inputs = [torch.randn(5, 16, device=device), *f1, *f2]
+    actual = outputs_and_gradients(partial(checkpoint, mlp, use_reentrant=False), inputs)
+    assert products == [(32, 16), (16, 32), (32, 16)]
+    torch.testing.assert_close(actual, outputs_and_gradients(mlp, inputs), rtol=0, atol=0)
 
 
 def test_siblings_side_by_side_are_stacked_without_a_copy():

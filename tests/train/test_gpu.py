@@ -47,6 +47,21 @@ def test_graphs_train_as_stock_transformers_does(tmp_path, lora):
     assert_same_curves(graphs, train(tmp_path, "stock", lora=lora, engine={"patch": False}), rel=3e-3)
 
 
+@pytest.mark.parametrize("model", [{}, {"quantize": "nf4"}, {"hyper_connections": {"streams": 2}}], ids=str)
+def test_graphs_recompute_checkpointed_layers(tmp_path, model):
+    if "quantize" in model:
+        pytest.importorskip("bitsandbytes")
+    graphs = train(tmp_path, "graphs", model, train={"checkpointing": True})
+    assert plan(graphs)["cuda_graphs"]
+    assert_same_curves(graphs, train(tmp_path, "eager", model, engine={"cuda_graphs": False}), rel=3e-3)
+
+
+def test_checkpointed_layers_with_dropout_take_no_graphs(tmp_path, caplog):
+    run = train(tmp_path, "run", lora={"dropout": 0.2}, train={"checkpointing": True}, engine={"cuda_graphs": True})
+    assert not plan(run)["cuda_graphs"]
+    assert "checkpoints together with dropout" in caplog.text
+
+
 def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch):
     def add_step(journal, step, *arguments, original=Journal.add_step):
         torch.cuda.set_sync_debug_mode("default")  # it reads the step before

@@ -36,10 +36,11 @@ def lora_mlp(x: Tensor, gate_up: Projection, down: Projection, gate: Gate) -> Te
     """down(gate(gate_up(x))), in the dtype of x."""
     if not (use_triton(x) and _fusable(gate_up) and _fusable(down) and gate == Gate(gate.activation)):
         return lora_linear(activate_and_mul(lora_linear(x, gate_up), gate), down)
-    from areno.ops.lora.mlp import LoraMLP
+    from areno.ops.lora.mlp import LoraDown, LoraGate
 
-    first, second = stack_adapters(gate_up.adapters, x.dtype), stack_adapters(down.adapters, x.dtype)
-    y = LoraMLP.apply(rows_of(x), gate_up.weight, *first, down.weight, *second, gate.activation)
+    (a1, b1), (a2, b2) = stack_adapters(gate_up.adapters, x.dtype), stack_adapters(down.adapters, x.dtype)
+    h, t2 = LoraGate.apply(rows_of(x), gate_up.weight, a1, b1, a2, gate.activation)
+    y = LoraDown.apply(h, t2, down.weight, b2)
     return y.view(*x.shape[:-1], y.shape[-1])
 
 

@@ -18,29 +18,42 @@ from areno.ops.frozen.fp8_kernels import dequantize_rows
 from areno.ops.lora.gate_kernels import gate_backward, gate_forward
 
 
-class LoraMLP(torch.autograd.Function):
+class LoraGate(torch.autograd.Function):
+    """From x to (h, t2). The gradient that comes back for h is its frozen part, dy W2."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, w1: FrozenWeight, a1: Tensor, b1: Tensor, w2: FrozenWeight, a2: Tensor, b2: Tensor,
-        activation: str,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any, x: Tensor, w1: FrozenWeight, a1: Tensor, b1: Tensor, a2: Tensor, activation: str
+    ) -> tuple[Tensor, Tensor]:
         t1 = x @ a1.T
         frozen_gate_up = w1.forward(x)
-        h, t2 = gate_forward(frozen_gate_up, t1, b1, a2, activation)
         keep = quantize_rows if isinstance(w1, Fp8) else _as_it_is
-        ctx.save_for_backward(*keep(x), *keep(frozen_gate_up), t1, t2, a1, b1, a2, b2)
-        ctx.w1, ctx.w2, ctx.activation = w1, w2, activation
+        ctx.save_for_backward(*keep(x), *keep(frozen_gate_up), t1, a1, b1, a2)
+        ctx.w1, ctx.activation = w1, activation
+        return gate_forward(frozen_gate_up, t1, b1, a2, activation)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dh: Tensor, dt2: Tensor) -> tuple[Tensor | None, ...]:
+        x, x_scales, gate_up, scales, t1, a1, b1, a2 = ctx.saved_tensors
+        dgate_up, dt1, db1, da2 = gate_backward(gate_up, scales, t1, b1, a2, dh, dt2, ctx.activation)
+        da1 = dt1.T @ (x if x_scales is None else dequantize_rows(x, x_scales, dh.dtype))
+        dx = ctx.w1.backward(dgate_up, dt1, a1) if ctx.needs_input_grad[0] else None
+        return dx, None, da1, db1, da2, None
+
+
+class LoraDown(torch.autograd.Function):
+    """From (h, t2) to y. It holds its two thin operands itself, so a checkpointed layer's second run stops before it."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, t2: Tensor, w2: FrozenWeight, b2: Tensor) -> Tensor:
+        ctx.w2, ctx.t2, ctx.b2 = w2, t2.detach(), b2.detach()
         return w2.forward(h, t2, b2.T)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_scales, gate_up, scales, t1, t2, a1, b1, a2, b2 = ctx.saved_tensors
-        dt2, db2 = dy @ b2, dy.T @ t2
-        dgate_up, dt1, db1, da2 = gate_backward(gate_up, scales, t1, b1, a2, ctx.w2.backward(dy), dt2, ctx.activation)
-        da1 = dt1.T @ (x if x_scales is None else dequantize_rows(x, x_scales, dy.dtype))
-        dx = ctx.w1.backward(dgate_up, dt1, a1) if ctx.needs_input_grad[0] else None
-        return dx, None, da1, db1, None, da2, db2, None
+        return ctx.w2.backward(dy), dy @ ctx.b2, None, dy.T @ ctx.t2
 
 
 def _as_it_is(x: Tensor) -> tuple[Tensor, None]:
