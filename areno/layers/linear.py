@@ -12,7 +12,7 @@ from areno.layers.fp8 import Fp8Linear
 from areno.layers.role import can_bypass
 from areno.ops.backend import compute_dtype
 from areno.ops.frozen import FrozenWeight
-from areno.ops.frozen.dense import Dense, lay_side_by_side
+from areno.ops.frozen.dense import Dense, lay_side_by_side, stacked
 from areno.ops.frozen.fp8 import Fp8
 from areno.ops.frozen.nf4 import FourBit
 from areno.ops.lora import Projection, lora_linear
@@ -27,7 +27,7 @@ def project(x: Tensor, *siblings: nn.Module) -> Tensor:
         return siblings[0](x)
     linears: Sequence[Any] = siblings
     if all(map(is_plain_linear, linears)) and _alike([linear.bias is None for linear in linears]):
-        weight = torch.cat([linear.weight.to(compute_dtype(x)) for linear in linears])
+        weight = stacked([linear.weight for linear in linears]).to(compute_dtype(x))
         return F.linear(x, weight, _bias(linears))
     return torch.cat([project(x, sibling) for sibling in siblings], -1)
 

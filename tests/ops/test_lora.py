@@ -97,6 +97,17 @@ def test_siblings_side_by_side_are_stacked_without_a_copy():
     assert torch.equal(stacked([parts[0], parts[2]]), expected[[0, 1, 2, 3, 6, 7]])
 
 
+@pytest.mark.parametrize("trained", [(True, True, True), (False, True, False)], ids=str)
+def test_stacked_siblings_get_their_own_gradients(trained):
+    parts = [torch.randn(rows, 8, requires_grad=wanted) for rows, wanted in zip((4, 2, 2), trained, strict=True)]
+    lay_side_by_side(parts)
+    matrix, upstream = stacked(parts), torch.randn(8, 8)
+    assert matrix.data_ptr() == parts[0].data_ptr()
+    matrix.backward(upstream)
+    for part, expected in zip(parts, upstream.split([4, 2, 2]), strict=True):
+        assert torch.equal(part.grad, expected) if part.requires_grad else part.grad is None
+
+
 def test_fp8_products_are_as_close_as_three_bits_allow(device):
     weight = torch.randn(9008, 64, device=device) * torch.rand(9008, 1, device=device)
     x = (

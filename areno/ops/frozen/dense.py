@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,15 +25,11 @@ def sum_of_products(x: Tensor, matrix: Tensor, left: Tensor | None, right: Tenso
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     """The matrices one below the other. That is a view where `lay_side_by_side` has been at work, else a copy."""
-    first = parts[0]
     if len(parts) == 1:
-        return first
-    if not torch.compiler.is_compiling() and not (first.requires_grad and torch.is_grad_enabled()):
-        rows = sum(len(part) for part in parts)
-        room = first.untyped_storage().nbytes() // first.element_size() - first.storage_offset()
-        if rows * first.shape[1] <= room and all(_follows(a, b) for a, b in pairwise(parts)):
-            return first.as_strided((rows, first.shape[1]), first.stride())
-    return torch.cat(tuple(parts))
+        return parts[0]
+    if torch.compiler.is_compiling() or not _lie_side_by_side(parts):
+        return torch.cat(tuple(parts))
+    return _TrainedView.apply(*parts) if any(part.requires_grad for part in parts) else _view(parts)
 
 
 def lay_side_by_side(parts: Sequence[Tensor]) -> None:
@@ -43,5 +39,25 @@ def lay_side_by_side(parts: Sequence[Tensor]) -> None:
         part.data = view
 
 
-def _follows(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() + a.nbytes == b.data_ptr() and a.is_contiguous() and b.is_contiguous() and not b.requires_grad
+def _lie_side_by_side(parts: Sequence[Tensor]) -> bool:
+    first = parts[0]
+    room = first.untyped_storage().nbytes() - first.storage_offset() * first.element_size()
+    touch = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(parts))
+    return touch and all(part.is_contiguous() for part in parts) and sum(part.nbytes for part in parts) <= room
+
+
+def _view(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0].as_strided((sum(part.shape[0] for part in parts), parts[0].shape[1]), parts[0].stride())
+
+
+class _TrainedView(torch.autograd.Function):
+    """Autograd would take the view for one of the first part alone."""
+
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        ctx.heights = [part.shape[0] for part in parts]
+        return _view(parts).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient.split_with_sizes(ctx.heights)

@@ -31,6 +31,7 @@ class LinearLogprobs(torch.autograd.Function):
         ctx.options, ctx.needs, ctx.early = (scale, softcap), needs, summed or not any(needs[1:])
         upstream = widen(hidden.new_ones(len(hidden))) if ctx.early and any(needs) else None
         logprobs, gradients = _sweep(hidden, weight, bias, targets, scale, softcap, upstream, needs)
+        ctx.dtypes = hidden.dtype, weight.dtype
         ctx.save_for_backward(*(gradients if ctx.early else (hidden, weight, bias, targets)))
         return logprobs.sum() if summed else logprobs
 
@@ -46,8 +47,8 @@ class LinearLogprobs(torch.autograd.Function):
                 hidden, weight, bias, targets, *ctx.options, upstream / factor, ctx.needs
             )  # type: ignore[call-arg]
         return (
-            None if dhidden is None else dhidden * factor.unsqueeze(-1),
-            None if dweight is None else dweight * factor,
+            None if dhidden is None else _times(dhidden, factor.unsqueeze(-1), ctx.dtypes[0]),
+            None if dweight is None else _times(dweight, factor, ctx.dtypes[1]),
             None if dbias is None else dbias * factor,
             *[None] * 5,
         )
@@ -91,6 +92,11 @@ def chunks(rows: int, vocabulary: int, on_gpu: bool) -> list[slice]:
     count = max(ceil_div(rows * vocabulary, GPU_LOGITS if on_gpu else CPU_LOGITS), 1)
     size = 128 * max(ceil_div(rows, 128 * count), 1)
     return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _times(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The product, straight in `dtype`. A head's gradient in float32 can take a gigabyte."""
+    return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
