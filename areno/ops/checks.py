@@ -26,7 +26,7 @@ def check(
         raise TypeError(f"{name}: expected dtype {' or '.join(map(str, dtypes))}, got {x.dtype}")
     if device is not None and x.device != device:
         raise ValueError(f"{name}: expected a tensor on {device}, got one on {x.device}")
-    if not _fits(x.shape, shape):
+    if x.shape != shape and not _fits(x.shape, shape):
         raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(x.shape)}")
 
 

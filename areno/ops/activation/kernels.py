@@ -15,6 +15,7 @@ from areno.ops.activation.formulas import value_and_slope
 from areno.ops.activation.reference import Gate
 from areno.ops.backend import ceil_div, power_of_two, rows_of
 from areno.ops.device import store
+from areno.ops.launch import Relaunched
 
 TILE, WARPS = 2048, 4
 
@@ -27,6 +28,7 @@ def _tile(rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> t
     return row, column, (row < rows) & (column < width)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows"])
 def _activate(
     X: tl.tensor, DY: tl.tensor, OUT: tl.tensor, rows: int, width: int, x_stride: int, dy_stride: int,
@@ -43,6 +45,7 @@ def _activate(
     store(OUT + row * width + column, out, inside)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows"])
 def _activate_and_mul(
     X: tl.tensor, DY: tl.tensor, OUT: tl.tensor, rows: int, width: int, x_stride: int, dy_stride: int,

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import ceil_div, dense, rows_of
 from areno.ops.device import sigmoid, store, zeros
+from areno.ops.launch import Relaunched
 
 SIZES = {"RUN": 32, "RUNS": 4, "BLOCK": 256, "STAGES": 4}
 
@@ -72,6 +73,7 @@ def _add_products(sums: tl.tuple, factors: tl.tuple, x: tl.tensor, age: tl.tenso
     return grown
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length"])
 def _convolution_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor, y: tl.tensor, length: int,
@@ -92,6 +94,7 @@ def _convolution_kernel(
         store(y + (origin + token) * CHANNELS + channel, total, inside & (step >= 0))
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length"])
 def _convolution_backward_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor,

@@ -8,8 +8,10 @@ from torch import Tensor
 from areno.ops.backend import ceil_div, rows_of
 from areno.ops.device import store
 from areno.ops.frozen.fp8 import FP8, LARGEST
+from areno.ops.launch import Relaunched
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows"])
 def _quantize_rows(
     X: tl.tensor, FACTORS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, rows: int, width: int, stride: int,
@@ -33,6 +35,7 @@ def _quantize_rows(
     tl.store(SCALES + row, scale, row < rows)
 
 
+@Relaunched
 @triton.jit
 def _dequantize_rows(VALUES: tl.tensor, SCALES: tl.tensor, X: tl.tensor, width: int, COLUMNS: tl.constexpr) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -40,6 +43,7 @@ def _dequantize_rows(VALUES: tl.tensor, SCALES: tl.tensor, X: tl.tensor, width: 
     store(X + row * width + column, values * tl.load(SCALES + row), column < width)
 
 
+@Relaunched
 @triton.jit
 def _transpose(X: tl.tensor, Y: tl.tensor, rows: int, columns: int, TILE: tl.constexpr) -> None:
     row = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import store
+from areno.ops.launch import Relaunched
 
 TILE = 2048
 
 
+@Relaunched
 @triton.jit
 def _unpack(
     PACKED: tl.tensor, CODE: tl.tensor, SCALES: tl.tensor, CODE2: tl.tensor, SCALES2: tl.tensor, OFFSET: tl.tensor,

@@ -15,10 +15,12 @@ from torch.autograd.function import once_differentiable
 from areno.ops.backend import ceil_div, dense, power_of_two, rows_of
 from areno.ops.device import sigmoid, store
 from areno.ops.gated_norm.reference import Norm
+from areno.ops.launch import Relaunched
 
 TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows"])
 def _gated_norm_kernel(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, rows: int, EPS: tl.constexpr,
@@ -39,6 +41,7 @@ def _gated_norm_kernel(
     store(y + row * WIDTH + column, out, inside)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows"])
 def _gated_norm_backward_kernel(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, dy: tl.tensor,

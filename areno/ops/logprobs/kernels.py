@@ -11,6 +11,7 @@ from torch import Tensor
 
 from areno.ops.backend import power_of_two
 from areno.ops.device import exp, store, tanh
+from areno.ops.launch import Relaunched
 from areno.ops.logprobs.reference import IGNORED
 
 BLOCK, WARPS = 32768, 32
@@ -24,6 +25,7 @@ def _capped(logits: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl
     return z
 
 
+@Relaunched
 @triton.jit
 def _pick(
     LOGITS: tl.tensor, TARGETS: tl.tensor, UPSTREAM: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int,

@@ -12,6 +12,7 @@ from torch import Tensor
 from areno.ops.activation.formulas import value_and_slope
 from areno.ops.backend import ceil_div, has_large_shared_memory
 from areno.ops.device import dot, narrow, store
+from areno.ops.launch import Relaunched
 
 # (rows, columns, warps, stages, programs to aim for)
 LARGE_TILES = {"forward": (64, 64, 4, 4, 528), "backward": (64, 64, 4, 3, 264)}
@@ -33,6 +34,7 @@ def _flat(column: tl.tensor, width: int, RANK: tl.constexpr) -> tuple[tl.tensor,
     return r * width + column[None, :], (column[None, :] < width) & (r < RANK)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows", "span"])
 def _gate_forward(
     GATE_UP: tl.tensor, T1: tl.tensor, B1: tl.tensor, A2: tl.tensor, H: tl.tensor, T2: tl.tensor,
@@ -61,6 +63,7 @@ def _gate_forward(
     store(T2 + part.to(tl.int64) * rows * R2 + at_t2, t2, in_t2)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows", "span"])
 def _gate_backward(
     GATE_UP: tl.tensor, SCALES: tl.tensor, T1: tl.tensor, B1: tl.tensor, A2: tl.tensor, DH: tl.tensor, DT2: tl.tensor,

@@ -43,7 +43,7 @@ class LoraGate(torch.autograd.Function):
 
 
 class LoraDown(torch.autograd.Function):
-    """From (h, t2) to y. It holds its two thin operands itself, so a checkpointed layer's second run stops before it."""
+    """From (h, t2) to y. It holds its thin operands itself, so a checkpointed layer's second run stops before it."""
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, t2: Tensor, w2: FrozenWeight, b2: Tensor) -> Tensor:

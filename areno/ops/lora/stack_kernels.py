@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import ceil_div, power_of_two
 from areno.ops.device import store
+from areno.ops.launch import Relaunched
 
 
 @triton.jit
@@ -24,6 +25,7 @@ def _move(part: tl.tensor, whole: tl.tensor, inside: tl.tensor, scale: float, BA
         store(whole, tl.load(part, inside).to(tl.float32) * scale, inside)
 
 
+@Relaunched
 @triton.jit
 def _stack(
     A_PARTS: tl.tuple, B_PARTS: tl.tuple, A: tl.tensor, B: tl.tensor, heights: tl.tuple, scales: tl.tuple,

@@ -14,10 +14,12 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import ceil_div, power_of_two, rows_of
 from areno.ops.device import narrow, store
+from areno.ops.launch import Relaunched
 
 TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm_forward(
     X: tl.tensor, RESIDUAL: tl.tensor, W: tl.tensor, Y: tl.tensor, S: tl.tensor,
@@ -37,6 +39,7 @@ def _rms_norm_forward(
     store(Y + row * width + column, s * tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) / width + EPS) * factor, inside)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm_backward(
     S: tl.tensor, W: tl.tensor, DY: tl.tensor, DS: tl.tensor, DX: tl.tensor, DW: tl.tensor,

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import ceil_div, power_of_two, rows_of
 from areno.ops.device import store
+from areno.ops.launch import Relaunched
 
 TILE, WARPS = 2048, 4
 
@@ -32,6 +33,7 @@ def _copy(source: tl.tensor, target: tl.tensor, live: tl.tensor, START: tl.const
         tl.store(target + column, tl.load(source + column, live & (column < END)), live & (column < END))
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens"])
 def _rope(
     QKV: tl.tensor, Q: tl.tensor, K: tl.tensor, V: tl.tensor, COS: tl.tensor, SIN: tl.tensor,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow, zeros
+from areno.ops.launch import Relaunched
 from areno.ops.mhc.kernels.tiles import (
     Tiling,
     coefficients,
@@ -39,6 +40,7 @@ def _add_products(sums: tl.tuple, dp: tl.tensor, x: tl.tuple) -> tl.tuple:
     return added
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens"])
 def gradient_kernel(
     G: tl.tensor,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import store
+from areno.ops.launch import Relaunched
 from areno.ops.mhc.kernels.sinkhorn import balance, balance_backward, cells
 from areno.ops.mhc.kernels.tiles import padded, token_numbers
 from areno.ops.mhc.reference import Mixing
@@ -42,6 +43,7 @@ def _sigmoid_slope(z: tl.tensor) -> tl.tensor:
     return decay / ((1 + decay) * (1 + decay))
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens", "parts"])
 def mixes_kernel(
     partials: tl.tensor,
@@ -107,6 +109,7 @@ def _store_shares(
         tl.store(column + (ROWS + section) * programs, total)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens"])
 def mixes_backward_kernel(
     m: tl.tensor,

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import store
+from areno.ops.launch import Relaunched
 from areno.ops.mhc.kernels.tiles import padded
 
 COLUMNS = 64
 
 
+@Relaunched
 @triton.jit
 def norm_weight_kernel(
     fn: tl.tensor,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
+from areno.ops.launch import Relaunched
 from areno.ops.mhc.kernels.tiles import Tiling, fold, padded, token_numbers
 
 TILING = Tiling(tokens=128, columns=64, warps=4, stages=3, programs=396)
@@ -29,6 +30,7 @@ def _wide_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     return acc
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens", "steps"])
 def project_kernel(
     X: tl.tensor,

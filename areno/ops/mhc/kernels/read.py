@@ -14,6 +14,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import zeros
+from areno.ops.launch import Relaunched
 from areno.ops.mhc.kernels.tiles import (
     Tiling,
     coefficients,
@@ -44,6 +45,7 @@ def _store_dots(out: tl.tensor, sums: tl.tuple, t: tl.tensor, live: tl.tensor) -
         tl.store(out + t * len(sums) + k, tl.sum(sums[k], axis=1), live)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens"])
 def read_kernel(
     X: tl.tensor,

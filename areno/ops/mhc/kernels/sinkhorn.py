@@ -11,6 +11,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import store
+from areno.ops.launch import Relaunched
 from areno.ops.mhc.kernels.tiles import token_numbers
 
 
@@ -50,6 +51,7 @@ def balance_backward(logits: tl.tensor, grad: tl.tensor, ITERS: tl.constexpr, EP
     return softmax * (grad - tl.sum(grad * softmax, axis=2, keep_dims=True))
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens"])
 def sinkhorn_kernel(
     logits: tl.tensor,

@@ -9,10 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import ceil_div
+from areno.ops.launch import Relaunched
 
 BLOCK = 1024
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["fn_count", "mix_count"])
 def totals_kernel(
     fn_shares: tl.tensor,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import narrow
+from areno.ops.launch import Relaunched
 from areno.ops.mhc.kernels.tiles import Tiling, coefficients, load_streams, store_streams, token_numbers, weigh
 
 TILING = Tiling(tokens=1, columns=512, warps=2)
@@ -51,6 +52,7 @@ def _tile(tokens: tl.tensor, C: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.
     return t, c, t < tokens, (t < tokens)[:, None] & (c < C)[None, :]
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens"])
 def write_kernel(
     X: tl.tensor,
@@ -69,6 +71,7 @@ def write_kernel(
     store_streams(out, x, t, c, mask, C)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["tokens"])
 def recompute_kernel(
     X: tl.tensor,
