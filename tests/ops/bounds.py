@@ -3,9 +3,11 @@
 A stray load usually changes no result, so tests of values alone would not see it.
 """
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 def span(x):
@@ -18,18 +20,19 @@ def enforce(monkeypatch):
     spans = []
 
     def launch(executor, *args, original=GridExecutor.__call__, **kwargs):
-        spans[:] = [span(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.numel()]
+        given = [x.base if isinstance(x, TensorDescriptor) else x for x in tree_leaves((args, kwargs))]
+        spans[:] = [span(x) for x in given if isinstance(x, torch.Tensor) and x.numel()]
         return original(executor, *args, **kwargs)
 
     def check(action, pointers, mask):
-        touched = pointers.data[mask.data.astype(bool)]
+        touched = pointers.data[np.asarray(mask.data, dtype=bool)]
         if touched.size:
             low, high = int(touched.min()), int(touched.max())
             assert any(first <= low and high <= last for first, last in spans), f"a {action} is out of bounds"
 
-    def load(builder, pointers, mask, *rest, original=InterpreterBuilder.create_masked_load):
+    def load(builder, pointers, mask, *rest, original=InterpreterBuilder.create_masked_load, **named):
         check("load", pointers, mask)
-        return original(builder, pointers, mask, *rest)
+        return original(builder, pointers, mask, *rest, **named)
 
     def store(builder, pointers, value, mask, *rest, original=InterpreterBuilder.create_masked_store):
         check("store", pointers, mask)

@@ -34,6 +34,15 @@ def test_documents_match_the_formula(dtype, backend, device):
     assert_accurate(lambda *x: causal_attention(*x, documents, scale=0.3), lambda *x: formula(*x, positions), *qkv)
 
 
+@pytest.mark.parametrize("dim", [20, 24, 128], ids=["unaligned", "padded", "wide"])
+def test_hoppers_tiles_and_copy_engine(dim, device, monkeypatch):
+    monkeypatch.setenv("ARENO_BACKEND", "triton")
+    for module in ("kernels", "tiles") if device.type == "cpu" else ():
+        monkeypatch.setattr(f"areno.ops.attention.{module}.has_large_shared_memory", lambda x: True)
+    positions, documents, qkv = case([(3, 290), (140, 153)], device, torch.bfloat16, dim)
+    assert_accurate(lambda *x: causal_attention(*x, documents, scale=0.3), lambda *x: formula(*x, positions), *qkv)
+
+
 @pytest.mark.parametrize(("window", "softcap"), [(1, None), (5, 2.0), (100, None)])
 def test_windows_caps_and_sinks_match_the_formula(window, softcap, backend, device):
     positions, documents, qkv = case([(7, 190)], device, dim=24)

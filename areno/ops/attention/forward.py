@@ -7,10 +7,12 @@ queries see, so a packed row costs the sum of its documents' squared lengths. On
 import triton
 import triton.language as tl
 
-from areno.ops.attention.tiles import load_head, padded, scores, store_head, visible_keys, walk
+from areno.ops.attention.tiles import load_head, padded, scores, store_head, visible_keys
 from areno.ops.device import LOG2_E, dot, narrow
+from areno.ops.launch import Relaunched
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length", "window"])
 def attention_forward(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STARTS: tl.tensor, SINKS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor,
@@ -20,27 +22,25 @@ def attention_forward(
 ) -> None:  # fmt: skip
     """LSE is [batch, heads, length padded to whole tiles], in base 2."""
     head, row, tiles = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, tl.num_programs(1)
-    query = (tiles - 1 - tl.program_id(1)) * QUERIES + tl.arange(0, QUERIES)  # the longest programs start first
-    tokens = row.to(tl.int64) * length
-    q_head, kv_head = (tokens * HEADS + head) * DIM, (tokens * KV_HEADS + head // (HEADS // KV_HEADS)) * DIM
-    first_key, begin, clear, edge, end = visible_keys(STARTS + tokens, query, length, window, KEYS)
+    group = head // (HEADS // KV_HEADS)
+    own = (tiles - 1 - tl.program_id(1)) * QUERIES  # the longest programs start first
+    query = own + tl.arange(0, QUERIES)
+    first_key, begin, clear, edge, end = visible_keys(STARTS + row.to(tl.int64) * length, query, length, window, KEYS)
 
-    q = load_head(Q + q_head, query, length, HEADS, DIM, True)
+    q = load_head(Q, row, head, own, length, HEADS, DIM, QUERIES)
     out = tl.zeros(q.shape, tl.float32)
     top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     if SINKS is not None:  # one more key, with a learnt score and no value
         top, total = total + tl.load(SINKS + head).to(tl.float32) * LOG2_E, total + 1
-    for MASKED in tl.static_range(2):
-        start, stop, gap = walk(begin, clear, edge, end, MASKED)
-        for first in range(start, stop, KEYS):
-            key = tl.where(first < clear, first, first + gap) + tl.arange(0, KEYS)
-            s, unit, _ = scores(q, load_head(K + kv_head, key, length, KV_HEADS, DIM, MASKED), SCALE, SOFTCAP)
-            if MASKED:
-                s = tl.where((key[None, :] >= first_key[:, None]) & (key[None, :] <= query[:, None]), s, -float("inf"))
-            new_top = tl.maximum(top, tl.max(s, 1) * unit)
-            p, decay = tl.exp2(s * unit - new_top[:, None]), tl.exp2(top - new_top)
-            v = load_head(V + kv_head, key, length, KV_HEADS, DIM, MASKED)
-            out = dot(narrow(p, v.dtype), v, out * decay[:, None])
-            top, total = new_top, total * decay + tl.sum(p, 1)
-    store_head(OUT + q_head, query, length, HEADS, DIM, out / total[:, None])
+    for first in range(begin, end, KEYS):
+        s, unit, _ = scores(q, load_head(K, row, group, first, length, KV_HEADS, DIM, KEYS), SCALE, SOFTCAP)
+        if (first < clear) | (first >= edge):
+            key = first + tl.arange(0, KEYS)[None, :]
+            s = tl.where((key >= first_key[:, None]) & (key <= query[:, None]), s, -float("inf"))
+        new_top = tl.maximum(top, tl.max(s, 1) * unit)
+        p, decay = tl.exp2(s * unit - new_top[:, None]), tl.exp2(top - new_top)
+        v = load_head(V, row, group, first, length, KV_HEADS, DIM, KEYS)
+        out = dot(narrow(p, v.dtype), v, out * decay[:, None])
+        top, total = new_top, total * decay + tl.sum(p, 1)
+    store_head(OUT, row, head, own, length, HEADS, DIM, out / total[:, None])
     tl.store(LSE + tl.program_id(0).to(tl.int64) * padded(length) + query, top + tl.log2(total))

@@ -9,13 +9,13 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.attention.backward import attention_key_value_gradients, attention_query_gradient
 from areno.ops.attention.forward import attention_forward
-from areno.ops.attention.tiles import LARGEST_TILE
+from areno.ops.attention.tiles import LARGEST_TILE, in_tiles
 from areno.ops.backend import ceil_div, has_large_shared_memory, power_of_two
 
 # Bytes in a head -> (queries, keys, warps, stages) of the forward, the query gradient and the key-value gradients.
 LARGE_TILES = {
-    128: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
-    256: ((64, 64, 4, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
+    128: ((64, 128, 4, 2), (64, 64, 4, 2), (128, 64, 4, 2)),
+    256: ((64, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 2)),
 }
 SMALL_TILES = {
     128: ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
@@ -45,8 +45,9 @@ class CausalAttention(torch.autograd.Function):
         padded = ceil_div(length, LARGEST_TILE.value) * LARGEST_TILE.value
         out, lse = torch.empty_like(q), q.new_empty(batch, heads, padded, dtype=torch.float32)
         ctx.sizes, tile = (length, window or length, scale, heads, k.shape[2], dim, softcap), _tiles(q)[0]
-        grid = (batch * heads, ceil_div(length, tile["QUERIES"]))
-        attention_forward[grid](q, k, v, starts, sinks, out, lse, *ctx.sizes, **tile)
+        grid = (batch * heads, padded // tile["QUERIES"])
+        keys, values = in_tiles(k, tile["KEYS"]), in_tiles(v, tile["KEYS"])
+        attention_forward[grid](q, keys, values, starts, sinks, out, lse, *ctx.sizes, **tile)
         ctx.save_for_backward(q, k, v, sinks, starts, ends, out, lse)
         return out
 
@@ -57,10 +58,12 @@ class CausalAttention(torch.autograd.Function):
         batch, length, heads, _ = q.shape
         dq, dk, dv, delta = (torch.empty_like(x) for x in (q, k, v, lse))
         dout, (_, query_tile, key_tile) = dout.contiguous(), _tiles(q)
-        grid = (batch * heads, ceil_div(length, query_tile["QUERIES"]))
-        attention_query_gradient[grid](q, k, v, starts, out, lse, dout, delta, dq, *ctx.sizes, **query_tile)
+        keys, values = in_tiles(k, query_tile["KEYS"]), in_tiles(v, query_tile["KEYS"])
+        grid = (batch * heads, lse.shape[2] // query_tile["QUERIES"])
+        attention_query_gradient[grid](q, keys, values, starts, out, lse, dout, delta, dq, *ctx.sizes, **query_tile)
+        queries, upstream = in_tiles(q, key_tile["QUERIES"]), in_tiles(dout, key_tile["QUERIES"])
         grid = (batch * k.shape[2], ceil_div(length, key_tile["KEYS"]))
-        attention_key_value_gradients[grid](q, k, v, ends, lse, dout, delta, dk, dv, *ctx.sizes, **key_tile)
+        attention_key_value_gradients[grid](queries, k, v, ends, lse, upstream, delta, dk, dv, *ctx.sizes, **key_tile)
         dsinks = None
         if ctx.needs_input_grad[3]:
             share = torch.exp(sinks[:, None] - lse[..., :length] * math.log(2))
