@@ -6,6 +6,7 @@ transformers + PEFT runs mamba_ssm's scan, and adapts `in_proj` alone because PE
 is the same loop on a patched model. "areno train" packs the rows into one and replays CUDA graphs.
 """
 
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -40,6 +41,7 @@ def some_ids() -> torch.Tensor:
 
 
 def report(label: str, prepare: Callable[[], Callable[[], None]]) -> None:
+    gc.collect()  # the model before this one
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     step = prepare()

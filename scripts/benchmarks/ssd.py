@@ -7,10 +7,11 @@ a gradient. Extra memory counts y and the gradients too. For a true first call, 
 """
 
 import json
-import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import torch
 from measure import alone, busy_ms, extra_bytes, kernel_ms
@@ -20,6 +21,7 @@ from areno.ops import ssd
 
 SHAPES = [(4, 2048, 80, 1), (1, 16384, 80, 1), (2, 4096, 128, 8)]  # batch, length, heads, groups
 NAMES = ["y", "dx", "ddt", "dA", "dB", "dC", "dD", "dbias"]
+ROUNDS = 7
 
 
 def draw(b: int, length: int, h: int, g: int) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -29,11 +31,11 @@ def draw(b: int, length: int, h: int, g: int) -> tuple[list[Tensor], Tensor, Ten
         sizes = [(h, 64), (h,), (g, 128), (g, 128), (h, 64)]
         x, dt, B, C, dy = (torch.randn(b, length, *size, dtype=torch.bfloat16) for size in sizes)
         inputs = [x, dt, -1 - 15 * torch.rand(h), B, C, torch.randn(h), torch.randn(h) - 4]
-        return inputs, dy, (torch.rand(b, length) < 1 / 300).cumsum(1, dtype=torch.int32)
+        return [t.requires_grad_() for t in inputs], dy, (torch.rand(b, length) < 1 / 300).cumsum(1, dtype=torch.int32)
 
 
 def both_passes(scan: Callable[..., Tensor], inputs: list[Tensor], dy: Tensor, seq_idx: Tensor | None) -> list[Tensor]:
-    x, dt, A, B, C, D, bias = (t.requires_grad_() for t in inputs)
+    x, dt, A, B, C, D, bias = inputs
     y = scan(x, dt, A, B, C, D=D, dt_bias=bias, dt_softplus=True, seq_idx=seq_idx)
     return [y.detach(), *torch.autograd.grad(y, inputs, dy)]
 
@@ -46,7 +48,7 @@ def errors(results: list[Tensor], inputs: list[Tensor], dy: Tensor, seq_idx: Ten
         some, group = slice(first, first + 8), first * groups // heads
         by_token, by_group = (slice(None), slice(None), some), (slice(None), slice(None), slice(group, group + 1))
         places = [by_token, by_token, some, by_group, by_group, some, some]
-        pieces = [t.detach()[place].double() for t, place in zip(inputs, places, strict=True)]
+        pieces = [t.detach()[place].double().requires_grad_() for t, place in zip(inputs, places, strict=True)]
         parts = both_passes(ssd, pieces, dy[by_token].double(), seq_idx)
         for truth, place, part in zip(truths, [by_token, *places], parts, strict=True):
             truth[place] += part
@@ -54,28 +56,35 @@ def errors(results: list[Tensor], inputs: list[Tensor], dy: Tensor, seq_idx: Ten
     return {name: f"{(result - truth).norm() / truth.norm():.1e}" for name, result, truth in pairs}
 
 
-def run(contender: str) -> None:
-    scan = ssd
-    if contender.startswith("mamba_ssm"):
-        from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+def scan_of(contender: str) -> Callable[..., Tensor]:
+    if not contender.startswith("mamba_ssm"):
+        return ssd
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 
-        scan = partial(mamba_chunk_scan_combined, chunk_size=int(contender.partition("-")[2]))
-    for shape in SHAPES:
-        inputs, dy, seq_idx = draw(*shape)
-        case = (inputs, dy, seq_idx if contender.endswith("packed") else None)
-        work = partial(both_passes, scan, *case)
-        start = os.times()
-        results = work()
+    return partial(mamba_chunk_scan_combined, chunk_size=int(contender.partition("-")[2]))
+
+
+def compare(contenders: list[str], shape: tuple[int, int, int, int]) -> None:
+    inputs, dy, seq_idx = draw(*shape)
+    works, rows = {}, {}
+    for name in contenders:
+        case = (inputs, dy, seq_idx if name.endswith("packed") else None)
+        works[name], started = partial(both_passes, scan_of(name), *case), time.perf_counter()
+        results = works[name]()
         torch.cuda.synchronize()
-        *cpu, wall = (now - then for now, then in zip(os.times(), start, strict=True))
-        row = {"contender": contender, "shape": shape, "first_s": round(wall, 1), "first_cpu_s": round(sum(cpu), 1)}
-        with alone():
-            row["clock_ms"] = round(min(kernel_ms(work) for _ in range(5)), 3)  # the host's speed wanders
-            row["busy_ms"] = round(busy_ms(work), 3)
-            row["extra_mib"] = round(extra_bytes(work) / 2**20, 1)
-        print(json.dumps(row | {"errors": errors(results, *case)}), flush=True)
+        rows[name] = {"first_s": round(time.perf_counter() - started, 1), "errors": errors(results, *case)}
+    with alone():
+        # The host's speed wanders, so the contenders take turns.
+        rounds = [{name: kernel_ms(work) for name, work in works.items()} for _ in range(ROUNDS)]
+        for name, work in works.items():
+            figures = {
+                "clock_ms": round(median(times[name] for times in rounds), 3),
+                "busy_ms": round(median(busy_ms(work) for _ in range(3)), 3),
+                "extra_mib": round(extra_bytes(work) / 2**20, 1),
+            }
+            print(json.dumps({"contender": name, "shape": shape} | figures | rows[name]), flush=True)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["areno", "areno-packed", "mamba_ssm-256", "mamba_ssm-128"]:
-        run(name)
+    for shape in SHAPES:
+        compare(sys.argv[1:] or ["areno", "areno-packed", "mamba_ssm-256", "mamba_ssm-128"], shape)

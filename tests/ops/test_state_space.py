@@ -77,12 +77,13 @@ def test_weak_and_strong_decay_over_several_chunks(backend, device, decay):
     assert_follows_the_recurrence(draw(device, 520, torch.bfloat16, h=1, **DECAYS[decay]))
 
 
+@pytest.mark.parametrize("documents", [[30, 200, 30], [260]], ids=str)
 @pytest.mark.parametrize("multiprocessors", [1, 2])
-def test_a_walk_in_one_piece_and_in_uneven_segments(device, multiprocessors, monkeypatch):
+def test_a_walk_in_one_piece_and_in_uneven_segments(device, multiprocessors, documents, monkeypatch):
     """On so small a GPU five chunks make one segment forwards and two back, or three each way."""
     monkeypatch.setenv("ARENO_BACKEND", "triton")
     monkeypatch.setattr("areno.ops.state_space.tiling.MULTIPROCESSORS", multiprocessors)
-    assert_follows_the_recurrence(draw(device, 260, h=1, rate=0.1), numbered(device, [30, 200, 30]))
+    assert_follows_the_recurrence(draw(device, 260, h=1, rate=0.1), numbered(device, documents))
 
 
 @pytest.mark.parametrize("decay", DECAYS)

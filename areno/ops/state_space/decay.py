@@ -16,6 +16,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div, power_of_two
 from areno.ops.device import store
+from areno.ops.launch import Relaunched
 from areno.ops.state_space.arguments import Steps
 
 _BLOCK_H = 8
@@ -25,7 +26,13 @@ class Decay(NamedTuple):
     """Padded to whole chunks with tokens that change nothing."""
 
     tokens: Tensor  # [b, h, padded length, 2]: Δ and the level
-    documents: Tensor | None  # [b, padded length]: how many documents have begun since the chunk did
+    documents: Tensor | None
+    """[b, padded length, 2]: where in the chunk a token's document begins and ends; -1 and its size if beyond it."""
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
 
 
 @triton.jit
@@ -49,6 +56,7 @@ def _step_size(
     return tl.where(inside, delta, 0.0), slope
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length"])
 def _decay_kernel(
     dt: tl.tensor, A: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor,
@@ -73,9 +81,14 @@ def _decay_kernel(
 
     if seq_idx is not None:  # noqa: SIM102 (this one is decided at compile time)
         if tl.program_id(1) == 0:
-            here, follows = seq_idx + batch * length + tokens, real & (tokens > 0)
-            starts = tl.load(here, mask=follows, other=0) != tl.load(here - 1, mask=follows, other=0)
-            tl.store(documents + batch * chunks * CHUNK + tokens, tl.cumsum(starts.to(tl.int32), 0), mask=in_chunk)
+            place, here = tl.arange(0, BLOCK_T), seq_idx + batch * length + tokens
+            own = tl.load(here, mask=real, other=0)
+            opens = own != tl.load(here - 1, mask=real & (tokens > 0), other=own)
+            closes = own != tl.load(here + 1, mask=real & (tokens + 1 < length), other=own)
+            begins = tl.associative_scan(tl.where(opens, place, -1), 0, _larger)
+            ends = -tl.associative_scan(-tl.where(closes, place + 1, CHUNK), 0, _larger, reverse=True)
+            twins = 2 * (batch * chunks * CHUNK + tokens[:, None]) + tl.arange(0, 2)
+            tl.store(documents + twins, tl.join(begins, ends), mask=in_chunk[:, None])
 
 
 def decay(
@@ -85,7 +98,7 @@ def decay(
     b, length, h = dt.shape
     chunks = ceil_div(length, chunk)
     out = dt.new_empty(b, h, chunks * chunk, 2, dtype=torch.float32)
-    documents = None if seq_idx is None else dt.new_empty(b, chunks * chunk, dtype=torch.int32)
+    documents = None if seq_idx is None else dt.new_empty(b, chunks * chunk, 2, dtype=torch.int32)
     _decay_kernel[b * chunks, ceil_div(h, _BLOCK_H)](
         dt, A, bias, seq_idx, out, documents, length, steps.low, steps.high, 1 / math.log(base),
         h, dt.stride(1), steps.softplus, chunk, power_of_two(chunk), _BLOCK_H,
@@ -93,6 +106,7 @@ def decay(
     return Decay(out, documents)
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length"])
 def _decay_backward_kernel(
     dt: tl.tensor, A: tl.tensor, bias: tl.tensor,

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import dense
 from areno.ops.state_space.arguments import Steps
-from areno.ops.state_space.borders import entering_states, find_cuts, swap_for_gradients
+from areno.ops.state_space.borders import cut, entering_states, swap_for_gradients
 from areno.ops.state_space.decay import Decay, decay, decay_backward
 from areno.ops.state_space.groups import group_gradient
 from areno.ops.state_space.pairs import pair_gradients
@@ -21,7 +21,7 @@ from areno.ops.state_space.tiles import as_rows
 from areno.ops.state_space.tiling import segment_count, tiling
 
 _FEW_HEADS = 3
-"""With room for this many segments, it pays to walk a sequence once beforehand for the states at the cuts."""
+"""With room for this many segments, it pays to walk a sequence once beforehand to cut it into segments."""
 
 
 class Operands(NamedTuple):
@@ -44,8 +44,8 @@ def forward(
     x, dt, B, C, A, D, bias, initial = given
     blocks = tiling(x, B)
     decays, count = decay(dt, A, bias, seq_idx, steps, blocks.scan.chunk), segment_count(x, blocks.scan)
-    segments = find_cuts(B, x, decays, initial, count, blocks.lone_borders) if count >= _FEW_HEADS else None
-    ctx.steps, ctx.segments = steps, segments
+    segments = cut(B, x, decays, initial, count, blocks.borders, reverse=False) if count >= _FEW_HEADS else None
+    ctx.steps, ctx.blocks, ctx.count, ctx.segments = steps, blocks, count, segments
     walk = blocks.scan if segments else blocks.lone_scan
     return scan(C, B, x, decays, D, initial, final, segments, walk, reverse=False), decays
 
@@ -55,16 +55,14 @@ def backward(
 ) -> Operands:
     """The gradients; those of A, D and the bias only if `per_head`. One that is given in `into` is written there."""
     x, dt, B, C, A, D, bias, initial = given
-    blocks = tiling(x, B)
-    count = segment_count(x, blocks.scan)
+    blocks, count = ctx.blocks, ctx.count
     d_scores, inside = pair_gradients(x, dy, B, C, decays, blocks.pairs)
     states = entering_states(B, x, decays, initial, ctx.segments, blocks.borders)
     if not torch.compiler.is_compiling():
         ctx.segments = None  # they only save time, and should not be held beside dx
     dC, incoming = group_gradient(C, B, dy, decays, states, d_scores, blocks.groups, reverse=False, out=into.C)
-    # Cuts cost nothing on this walk, and even two segments shorten the scan's last wave of programs.
-    walk = blocks.lone_borders if count >= _FEW_HEADS else blocks.borders
-    crossing, segments = swap_for_gradients(states, C, dy, decays, d_final, max(count, 2), walk)
+    segments = cut(C, dy, decays, d_final, count, blocks.borders, reverse=True) if count >= _FEW_HEADS else None
+    crossing, segments = swap_for_gradients(states, C, dy, decays, d_final, segments, blocks.borders)
     dB, outgoing = group_gradient(B, C, x, decays, states, d_scores, blocks.groups, reverse=True, out=into.B)
     ddt, head_sums = decay_backward(dt, A, bias, ctx.steps, inside, incoming, outgoing, crossing, out=into.dt)
     dA, d_bias, dD = head_sums.sum(0).unbind() if per_head else (None, None, None)

@@ -15,11 +15,13 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
+from areno.ops.launch import Relaunched
 from areno.ops.state_space.decay import Decay
-from areno.ops.state_space.tiles import border_decays, load_decay, load_tile, store_tile
+from areno.ops.state_space.tiles import border_decays, load_tile, load_twins, store_tile
 from areno.ops.state_space.tiling import Blocks, group_splits
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length", "heads"])
 def _group_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, documents: tl.tensor,
@@ -36,7 +38,7 @@ def _group_kernel(
     block, row, left = batch * chunks + chunk, batch * length + chunk * CHUNK, length - chunk * CHUNK
     t, n = offset + tl.arange(0, TILE), tl.arange(0, BLOCK_N)
     if documents is not None:
-        documents += block * CHUNK
+        documents += block * (2 * CHUNK)
 
     total = tl.zeros((TILE, BLOCK_N), tl.float32)
     d_scores += (block * G + group) * (PARTS * CHUNK * CHUNK)
@@ -61,8 +63,8 @@ def _group_kernel(
             state = load_tile(states + (block * H + head) * (N * P), n, N, P, p, P)
             product = dot(values, tl.trans(state), product)
         place = ((batch * H + head) * chunks + chunk) * CHUNK
-        delta, level, document = load_decay(decay + 2 * place, documents, offset, TILE)
-        since, until, _ = border_decays(decay + 2 * place, documents, level, document, 0, CHUNK, CHUNK)
+        delta, level = load_twins(decay + 2 * place, offset, TILE)
+        since, until, _ = border_decays(decay + 2 * place, documents, level, offset, 0, CHUNK, CHUNK)
         weight = until if REVERSE else since
         tl.store(shares + place + t, weight * tl.sum(product * queries.to(tl.float32), 1))
         total += product * (weight * delta if REVERSE else weight)[:, None]

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import dot, store
+from areno.ops.launch import Relaunched
 from areno.ops.state_space.decay import Decay
-from areno.ops.state_space.tiles import load_decay, load_tile
+from areno.ops.state_space.tiles import load_tile, load_twins
 from areno.ops.state_space.tiling import Blocks, three_to_a_multiprocessor
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length"])
 def _pairs_kernel(
     x: tl.tensor, dy: tl.tensor, B: tl.tensor, C: tl.tensor,
@@ -50,8 +52,7 @@ def _pairs_kernel(
         scores = dot(keys, tl.trans(load_tile(C + row * C_STRIDE + group * N, i, left, C_STRIDE, n, N)), scores)
     linked = j[:, None] <= i[None, :]
     if documents is not None:
-        documents += block * CHUNK
-        linked &= tl.load(documents + j)[:, None] == tl.load(documents + i)[None, :]
+        linked &= i[None, :] < tl.load(documents + 2 * (block * CHUNK + j) + 1)[:, None]
     # A token's pair with itself does not decay. Left in the sums, it would drown the others under a strong decay.
     itself = j[:, None] == i[None, :]
     own_score = tl.sum(tl.where(itself, scores, 0.0), 1)
@@ -67,8 +68,8 @@ def _pairs_kernel(
             upstream = load_tile(dy + row * DY_STRIDE + head * P, i, left, DY_STRIDE, p, P)
             products = dot(inputs, tl.trans(upstream), products)
         place = (batch * H + head) * chunks + chunk
-        delta, level_j, _ = load_decay(decay + place * (2 * CHUNK), None, earlier * TILE, TILE)
-        _, level_i, _ = load_decay(decay + place * (2 * CHUNK), None, later * TILE, TILE)
+        delta, level_j = load_twins(decay + place * (2 * CHUNK), earlier * TILE, TILE)
+        _, level_i = load_twins(decay + place * (2 * CHUNK), later * TILE, TILE)
         products *= tl.exp2(-tl.abs(level_i[None, :] - level_j[:, None]))  # only masked pairs have a positive gap
         total += products * delta[:, None]
         shares = products * scores
@@ -94,7 +95,7 @@ def pair_gradients(x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, bl
     b, length, h, p = x.shape
     g, n = B.shape[2:]
     chunks, tiles = ceil_div(length, blocks.chunk), blocks.chunk // blocks.tile
-    splits = min(ceil_div(h // g, 16), 4)  # shorter programs leave less of the GPU idle at the end
+    splits = min(ceil_div(h // g, 40), 4)  # shorter programs leave less of the GPU idle at the end
     d_scores = x.new_empty(b, chunks, g, splits, blocks.chunk, blocks.chunk)
     sums = x.new_empty(b, h, chunks, tiles + 3, blocks.chunk, dtype=torch.float32)
     _pairs_kernel[b * chunks * tiles * (tiles + 1) // 2, g, splits](

@@ -15,15 +15,25 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
+from areno.ops.launch import Relaunched
 from areno.ops.state_space.decay import Decay
-from areno.ops.state_space.tiles import Segments, border_decays, load_decay, load_tile, starting_state, store_tile
+from areno.ops.state_space.tiles import (
+    Segments,
+    absorb,
+    border_decays,
+    load_tile,
+    load_twins,
+    starting_state,
+    store_tile,
+)
 from areno.ops.state_space.tiling import Blocks
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length", "span"])
 def _scan_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, documents: tl.tensor, D: tl.tensor,
-    initial: tl.tensor, cuts: tl.tensor, out: tl.tensor, final: tl.tensor, length: int, span: int,
+    initial: tl.tensor, parts: tl.tensor, kept: tl.tensor, out: tl.tensor, final: tl.tensor, length: int, span: int,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr, REVERSE: tl.constexpr,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
@@ -38,10 +48,10 @@ def _scan_kernel(
     out += batch * length * OUT_STRIDE + head * P
     decay += sequence * chunks * (2 * CHUNK)
     if documents is not None:
-        documents += batch * chunks * CHUNK
+        documents += batch * chunks * (2 * CHUNK)
     dtype: tl.constexpr = v.dtype.element_ty
     skip = 0.0 if D is None else tl.load(D + head).to(tl.float32)
-    state = starting_state(initial, cuts, sequence, segment, segments, n, p, N, P)
+    state = starting_state(initial, parts, kept, sequence, segment, segments, n, p, N, P)
 
     origin = (chunks - (segment + 1) * span if REVERSE else segment * span) * CHUNK
     begin = tl.maximum(origin, 0)
@@ -52,25 +62,29 @@ def _scan_kernel(
         queries = load_tile(q + row * Q_STRIDE, t, left, Q_STRIDE, n, N)
         keys = load_tile(k + row * K_STRIDE, t, left, K_STRIDE, n, N)
         values = load_tile(v + row * V_STRIDE, t, left, V_STRIDE, p, P)
-        delta, level, document = load_decay(decay, documents, start, TILE)
-        since, until, through = border_decays(decay, documents, level, document, start, TILE, CHUNK)
-
-        place = t + document * TILE  # a tile apart, so that one comparison tests both order and document
+        delta, level = load_twins(decay, start, TILE)
+        since, until, through = border_decays(decay, documents, level, start, start, TILE, CHUNK)
         if REVERSE:
-            read, write = until, since
-            distance, gap = place[None, :] - place[:, None], level[None, :] - level[:, None]
+            read, write, linked, gap = until, since, t[None, :] >= t[:, None], level[None, :] - level[:, None]
         else:
-            read, write = since, until * delta
-            distance, gap = place[:, None] - place[None, :], level[:, None] - level[None, :]
-        linked = distance >= 0 if documents is None else distance.to(tl.uint32, bitcast=True) < TILE
-        weights = dot(queries, tl.trans(keys)) * tl.exp2(tl.where(linked, gap, -float("inf")))
-        weights = narrow(weights if REVERSE else weights * delta[None, :], dtype)
+            read, write, linked, gap = since, until * delta, t[None, :] <= t[:, None], level[:, None] - level[None, :]
+        if documents is not None:
+            begins, ends = load_twins(documents, start, TILE)
+            place = start % CHUNK
+            linked &= t[None, :] < (ends - place)[:, None] if REVERSE else t[None, :] >= (begins - place)[:, None]
 
-        result = dot(weights, values, dot(queries, narrow(state, dtype)) * read[:, None])
+        if REVERSE:  # the state moves on first here, and last forwards: whichever spills fewer registers
+            carried = dot(queries, narrow(state, dtype)) * read[:, None]
+            state = absorb(state * through, keys, values, write)
+        weights = dot(queries, tl.trans(keys)) * tl.exp2(tl.where(linked, gap, -float("inf")))
         if REVERSE:
-            result *= delta[:, None]
+            result = dot(narrow(weights, dtype), values, carried) * delta[:, None]
+        else:
+            weights = narrow(weights * delta[None, :], dtype)
+            result = dot(weights, values, dot(queries, narrow(state, dtype)) * read[:, None])
         store_tile(out + row * OUT_STRIDE, t, left, OUT_STRIDE, p, P, result + skip * values.to(tl.float32))
-        state = dot(tl.trans(keys), narrow(values.to(tl.float32) * write[:, None], dtype), state * through)
+        if not REVERSE:
+            state = absorb(state * through, keys, values, write)
 
     if final is not None:
         store_tile(final + sequence * (P * N), p, tl.where(segment == segments - 1, P, 0), N, n, N, tl.trans(state))
@@ -93,10 +107,10 @@ def scan(
     """q, k [b, l, g, n] and v [b, l, h, p] give [b, l, h, p]. The last state is written to `final` [b, h, p, n]."""
     (b, length, h, p), (g, n) = v.shape, k.shape[2:]
     chunks = ceil_div(length, blocks.chunk)
-    span, cuts = segments or (chunks, None)
+    span, parts, kept = segments or Segments(chunks)
     out = v.new_empty(b, length, h, p) if out is None else out
     _scan_kernel[b * h, ceil_div(p, blocks.block_p), ceil_div(chunks, span)](
-        q, k, v, *decay, D, initial, cuts, out, final, length, span,
+        q, k, v, *decay, D, initial, parts, kept, out, final, length, span,
         h, g, p, n, reverse, q.stride(1), k.stride(1), v.stride(1), out.stride(1), *blocks,
     )  # fmt: skip
     return out

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div
 from areno.ops.device import dot, narrow
+from areno.ops.launch import Relaunched
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.decay import decay
 from areno.ops.state_space.tiles import as_rows, load_tile, store_tile
@@ -34,6 +35,7 @@ def _locate(length: int, H: tl.constexpr, CHUNK: tl.constexpr) -> tuple[tl.tenso
     return head, batch * length + chunk * CHUNK, count, ((batch * H + head) * chunks + chunk) * CHUNK
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length"])
 def _chunk_state_kernel(
     x: tl.tensor, B: tl.tensor, deltas: tl.tensor, levels: tl.tensor, states: tl.tensor, length: int,
@@ -65,6 +67,7 @@ def chunk_state(x: Tensor, B: Tensor, deltas: Tensor, levels: Tensor) -> Tensor:
     return states
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["chunks"])
 def _state_passing_kernel(
     own: tl.tensor, levels: tl.tensor, entering: tl.tensor, chunks: int,
@@ -90,6 +93,7 @@ def state_passing(states: Tensor, levels: Tensor) -> Tensor:
     return entering
 
 
+@Relaunched
 @triton.jit(do_not_specialize=["length"])
 def _chunk_scan_kernel(
     x: tl.tensor, states: tl.tensor, C: tl.tensor, levels: tl.tensor, D: tl.tensor, B: tl.tensor, deltas: tl.tensor,

@@ -6,18 +6,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.ops.device import store
+from areno.ops.device import dot, narrow, store
 
 
 class Segments(NamedTuple):
-    """A walk in pieces that can run side by side, in the order of the walk."""
+    """A walk in pieces that can run side by side. The tensors cover all but the last, in the order of the walk."""
 
-    chunks: int  # in each but the last
-    cuts: Tensor  # [b, h, segments - 1, n, p]: the state between one and the next
+    chunks: int  # in each
+    parts: Tensor | None = None  # [b, h, segments - 1, n, p]: what each adds to the state
+    kept: Tensor | None = None  # [b, h, segments - 1]: the decay through each. The first's is never needed
 
 
 def as_rows(x: Tensor) -> Tensor:
     """[b, l, ...] with evenly spaced tokens, each dense, so that `x.stride(1)` describes it. Slices need no copy."""
+    if x.is_contiguous() and x.shape[1] > 1:
+        return x
     step = 1
     for size, stride in zip(x.shape[:1:-1], x.stride()[:1:-1], strict=True):
         if size > 1 and stride != step:
@@ -53,51 +56,58 @@ def store_tile(
 
 @triton.jit
 def starting_state(
-    initial: tl.tensor, cuts: tl.tensor, sequence: tl.tensor, segment: int, segments: int,
+    initial: tl.tensor, parts: tl.tensor, kept: tl.tensor, sequence: tl.tensor, segment: int, segments: int,
     n: tl.tensor, p: tl.tensor, N: tl.constexpr, P: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A block of it, as [n, p]: that way round, no product with the state has to transpose a result."""
+    """A block of it, as [n, p]: that way round, no product with the state has to transpose a result.
+
+    `initial` counts as part of what the first segment adds.
+    """
     state = tl.zeros((n.shape[0], p.shape[0]), tl.float32)
     if initial is not None:
-        state = tl.trans(load_tile(initial + sequence * (P * N), p, P, N, n, N)).to(tl.float32)
-    if cuts is not None:  # noqa: SIM102 (this one is decided at compile time)
-        if segment > 0:
-            state = load_tile(cuts + (sequence * (segments - 1) + segment - 1) * (N * P), n, N, P, p, P).to(tl.float32)
+        state = tl.trans(load_tile(initial + sequence * (P * N), p, tl.where(segment == 0, P, 0), N, n, N))
+        state = state.to(tl.float32)
+    if parts is not None:
+        for earlier in range(segment):
+            place = sequence * (segments - 1) + earlier
+            if kept is not None:
+                state *= tl.load(kept + place)
+            state += load_tile(parts + place * (N * P), n, N, P, p, P).to(tl.float32)
     return state
 
 
 @triton.jit
-def load_decay(decay: tl.tensor, documents: tl.tensor, start: int, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Δ, the level and the document of each token of a tile.
+def absorb(state: tl.tensor, keys: tl.tensor, values: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """state + Σ weight · key valueᵀ over the tokens of a tile."""
+    return dot(tl.trans(keys), narrow(values.to(tl.float32) * weights[:, None], keys.dtype), state)
 
-    They come in loads of two words a token. Triton repeats a load with fewer words than threads for every layout that
-    uses it, and the addresses of all those copies would take the registers that the state needs.
+
+@triton.jit
+def load_twins(tokens: tl.tensor, start: int, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Both words of each token of a tile, from one of the tensors of a `Decay`.
+
+    They come in one load. Triton repeats a load with fewer words than threads for every layout that uses it, and the
+    addresses of all those copies would take the registers that the state needs.
     """
-    twice = tl.arange(0, 2 * TILE)
-    delta, level = tl.split(tl.reshape(tl.load(decay + 2 * start + twice), (TILE, 2)))
-    document = tl.zeros((TILE,), tl.int32)
-    if documents is not None:
-        document, _ = tl.split(tl.reshape(tl.load(documents + start + twice // 2), (TILE, 2)))
-    return delta, level, document
+    return tl.split(tl.reshape(tl.load(tokens + 2 * start + tl.arange(0, 2 * TILE)), (TILE, 2)))
 
 
 @triton.jit
 def border_decays(
-    decay: tl.tensor, documents: tl.tensor, level: tl.tensor, document: tl.tensor, start: int,
+    decay: tl.tensor, documents: tl.tensor, level: tl.tensor, tile: int, start: int,
     SPAN: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """For tokens of a span: the decay since its start, the decay until its end, and that through all of it.
+    """For the tile that begins at `tile`: the decay since a span's start, until its end, and through all of it.
 
     The span is [start, start + SPAN), inside one chunk. A decay across a document border is 0.
     """
-    inner = start % CHUNK > 0
-    before = tl.load(decay + 2 * start - 1, mask=inner, other=0.0) if SPAN < CHUNK else 0.0
+    place = start % CHUNK
+    before = tl.load(decay + 2 * start - 1, mask=place > 0, other=0.0) if SPAN < CHUNK else 0.0
     last = tl.load(decay + 2 * (start + SPAN) - 1)
     since, until, through = tl.exp2(level - before), tl.exp2(last - level), tl.exp2(last - before)
     if documents is not None:
-        first = tl.load(documents + start - 1, mask=inner, other=0) if SPAN < CHUNK else 0
-        final = tl.load(documents + start + SPAN - 1)
-        since = tl.where(document == first, since, 0.0)
-        until = tl.where(document == final, until, 0.0)
-        through = tl.where(first == final, through, 0.0)
+        begins, ends = load_twins(documents, tile, level.shape[0])
+        since = tl.where(begins < place, since, 0.0)
+        until = tl.where(ends >= place + SPAN, until, 0.0)
+        through = tl.where(tl.load(documents + 2 * (start + SPAN - 1)) < place, through, 0.0)
     return since, until, through

@@ -32,7 +32,6 @@ class Tiling(NamedTuple):
     scan: Blocks
     lone_scan: Blocks
     borders: Blocks
-    lone_borders: Blocks
     pairs: Blocks
     groups: Blocks
 
@@ -46,7 +45,7 @@ def _tiling(p: int, n: int, dtype: torch.dtype, large: bool) -> Tiling:
     p, n = min(max(power_of_two(p), 16), 128), max(power_of_two(n), 16)
     if dtype == torch.float32:  # short chunks keep the running sums of the decay small, and so exact
         scan = Blocks(64, 32 if n <= 64 else 16, 16, n, 1)
-        return Tiling(scan, scan, *[scan._replace(block_p=min(p, 32))] * 4)
+        return Tiling(scan, scan, *[scan._replace(block_p=min(p, 32))] * 3)
     state = 64 * 128  # elements that four warps hold with registers to spare
     scan = Blocks(256, 64 if large else 32, min(p, 64, state // n), n, 2)
     borders = Blocks(256, 64, min(p, 64), min(n, 128 if large else 64), 3)
@@ -54,7 +53,6 @@ def _tiling(p: int, n: int, dtype: torch.dtype, large: bool) -> Tiling:
         scan=scan,
         lone_scan=scan._replace(stages=3) if large and n <= 128 else scan,
         borders=borders,
-        lone_borders=borders._replace(stages=4) if large else borders,
         pairs=Blocks(256, 64, p, min(n, 128), 3 if large or p <= 64 else 2),
         groups=Blocks(256, 64, p if large else min(p, state // n), n, 2 if p * n > state else 4 if large else 3),
     )
