@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -63,20 +63,28 @@ def make_plan(
     buckets = sum(weight.nbytes for weight in scorer.parameters() if weight.requires_grad) if devices.joined else 0
     room = min(devices.each(_free_bytes)) * HEADROOM - buckets  # DDP's, of gradients
     generator = torch.cuda.get_rng_state()
-    for plan in candidates:
-        peak = max(devices.each(partial(_try_out, scorer, plan, longest, longest_row, device)))
-        if peak <= room:
-            break
 
+    @cache
+    def peak(plan: Plan) -> float:
+        return max(devices.each(partial(_try_out, scorer, plan, longest, longest_row, device)))
+
+    plan = next((plan for plan in candidates if peak(plan) <= room), candidates[-1])
     wish = recipe.engine.cuda_graphs
     if not (wish and capturable and packing) or plan.checkpointing == "offload":
         return plan
     # Each graph draws its own random numbers, so a layer that the backward graph runs again would get another dropout.
     if plan.checkpointing and not torch.equal(generator, torch.cuda.get_rng_state()):
         return plan
-    passes = [Shape.of(rows) for share in shares for rows in micro_batches(share, plan.micro_batch_tokens)]
-    if wish == "auto" and (recipe.method == "grpo" or GRAPH_MEMORY * peak > room or not _launch_bound(scorer, passes)):
-        return plan
+    if wish == "auto":
+        if recipe.method == "grpo" or not _launch_bound(scorer, _passes(shares, plan)):
+            return plan
+        # The next smaller micro-batch with graphs is faster than this one waiting for the host.
+        sizes = [other for other in candidates[candidates.index(plan) :] if other.checkpointing == plan.checkpointing]
+        roomy = next((other for other in sizes[:2] if GRAPH_MEMORY * peak(other) <= room), None)
+        if roomy is None:
+            return plan
+        plan = roomy
+    passes = _passes(shares, plan)
     count = schedule.steps * len(passes) // len(shares)
     return replace(plan, cuda_graphs=graph_shapes(passes, plan.micro_batch_tokens, count))
 
@@ -125,6 +133,10 @@ def _sample_shares(schedule: Schedule, devices: int) -> list[list[Row]]:
     steps = min(schedule.steps, math.ceil(len(schedule.data) / size))
     stride = math.ceil(steps * size / ROWS_SAMPLED)
     return [share for step in range(1, steps + 1, stride) for share in balance(schedule.rows(step), devices) if share]
+
+
+def _passes(shares: Sequence[Sequence[Row]], plan: Plan) -> list[Shape]:
+    return [Shape.of(rows) for share in shares for rows in micro_batches(share, plan.micro_batch_tokens)]
 
 
 def _try_out(scorer: Scorer, plan: Plan, longest: int, longest_row: int, device: torch.device) -> float:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import areno
-from areno.train import loop
+from areno.train import loop, memory
 from areno.train.journal import Journal
 from areno.train.launch import STORE
 from tests import tiny
@@ -60,6 +60,17 @@ def test_checkpointed_layers_with_dropout_take_no_graphs(tmp_path, caplog):
     run = train(tmp_path, "run", lora={"dropout": 0.2}, train={"checkpointing": True}, engine={"cuda_graphs": True})
     assert not plan(run)["cuda_graphs"]
     assert "checkpoints together with dropout" in caplog.text
+
+
+@pytest.mark.parametrize(("room", "halved"), [(1.6, False), (1.2, True)])
+def test_a_micro_batch_is_halved_to_make_room_for_graphs(tmp_path, monkeypatch, room, halved):
+    monkeypatch.setattr(memory, "FEWEST_TOKENS", 64)
+    tokens = plan(train(tmp_path, "free", train={"steps": 1}))["micro_batch_tokens"]
+    monkeypatch.setattr(memory, "_try_out", lambda scorer, plan, *_: plan.micro_batch_tokens)
+    monkeypatch.setattr(memory, "_free_bytes", lambda: room * tokens / memory.HEADROOM)
+    chosen = plan(train(tmp_path, "tight", train={"steps": 1}))
+    assert chosen["cuda_graphs"]
+    assert (chosen["micro_batch_tokens"] < tokens) == halved
 
 
 def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch):
