@@ -194,9 +194,8 @@ def main() -> None:
             if done.returncode:
                 cells = f"failed: {done.stderr.strip().rpartition(chr(10))[2]}"
             else:
-                cells = "{ms:.1f} | {busy:.1f} | {tokens/s:.0f} | {GiB:.2f}".format(
-                    **json.loads(done.stdout.splitlines()[-1])
-                )
+                found = json.loads([line for line in done.stdout.splitlines() if line.startswith("{")][-1])
+                cells = "{ms:.1f} | {busy:.1f} | {tokens/s:.0f} | {GiB:.2f}".format(**found)
             print(f"| {name} | {contender} | {cells} |", flush=True)
     models.cleanup()
 
