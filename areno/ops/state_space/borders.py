@@ -27,6 +27,9 @@ from areno.ops.state_space.tiles import (
 )
 from areno.ops.state_space.tiling import Blocks, three_to_a_multiprocessor
 
+_FEW_HEADS = 3
+"""With room for this many segments, it pays to walk a sequence once beforehand to cut it into them."""
+
 
 @Relaunched
 @triton.jit(do_not_specialize=["length", "span"])
@@ -89,30 +92,30 @@ def _borders_kernel(
 def cut(
     k: Tensor, v: Tensor, decay: Decay, initial: Tensor | None, count: int, blocks: Blocks, *, reverse: bool
 ) -> Segments:
-    """Cuts a walk into at most `count` segments."""
+    """Cuts a walk into at most `count` segments, or leaves it whole if that is too few to pay."""
     b, length, h, p = v.shape
+    if count < _FEW_HEADS:
+        return Segments(ceil_div(length, blocks.chunk))
     span = ceil_div(length, count * blocks.chunk)
     cuts = (length - 1) // (span * blocks.chunk)
     segments = Segments(span, v.new_empty(b, h, cuts, k.shape[3], p), v.new_empty(b, h, cuts, dtype=torch.float32))
-    _walk(k, v, decay, initial, segments, cuts, blocks, reverse)
+    _walk(k, v, decay, initial, segments, blocks, reverse=reverse)
     return segments
 
 
 def entering_states(
-    B: Tensor, x: Tensor, decay: Decay, initial: Tensor | None, segments: Segments | None, blocks: Blocks
+    B: Tensor, x: Tensor, decay: Decay, initial: Tensor | None, segments: Segments, blocks: Blocks
 ) -> Tensor:
     """The state that enters each chunk, [b, chunks, h, n, p]."""
     b, length, h, p = x.shape
-    chunks = ceil_div(length, blocks.chunk)
-    states, segments = x.new_empty(b, chunks, h, B.shape[3], p), segments or Segments(chunks)
-    _walk(B, x, decay, initial, segments, ceil_div(chunks, segments.chunks), blocks, False, states)
+    states = x.new_empty(b, ceil_div(length, blocks.chunk), h, B.shape[3], p)
+    _walk(B, x, decay, initial, segments, blocks, reverse=False, states=states)
     return states
 
 
 def swap_for_gradients(
-    states: Tensor, C: Tensor, dy: Tensor, decay: Decay, d_final: Tensor | None, segments: Segments | None,
-    blocks: Blocks,
-) -> tuple[Tensor, Segments]:  # fmt: skip
+    states: Tensor, C: Tensor, dy: Tensor, decay: Decay, d_final: Tensor | None, segments: Segments, blocks: Blocks
+) -> tuple[Tensor, Segments]:
     """Overwrites `states` with the gradients of the leaving states.
 
     Returns the crossing shares, [b, h, chunks, blocks of a state], and the segments. An uncut walk gets two on the way:
@@ -120,12 +123,9 @@ def swap_for_gradients(
     """
     b, chunks, h, n, p = states.shape
     crossing = dy.new_empty(b, h, chunks, _pieces(p, n, blocks), dtype=torch.float32)
-    if segments:
-        _walk(C, dy, decay, d_final, segments, ceil_div(chunks, segments.chunks), blocks, True, states, crossing)
-        return crossing, segments
-    half = dy.new_empty(b, h, 1, n, p)
-    _walk(C, dy, decay, d_final, Segments(chunks), 1, blocks, True, states, crossing, half)
-    return crossing, Segments(ceil_div(chunks, 2), half)
+    half = dy.new_empty(b, h, 1, n, p) if segments.parts is None else None
+    _walk(C, dy, decay, d_final, segments, blocks, reverse=True, states=states, crossing=crossing, half=half)
+    return crossing, segments if half is None else Segments(ceil_div(chunks, 2), half)
 
 
 def _pieces(p: int, n: int, blocks: Blocks) -> int:
@@ -133,10 +133,13 @@ def _pieces(p: int, n: int, blocks: Blocks) -> int:
 
 
 def _walk(
-    k: Tensor, v: Tensor, decay: Decay, initial: Tensor | None, segments: Segments, count: int, blocks: Blocks,
+    k: Tensor, v: Tensor, decay: Decay, initial: Tensor | None, segments: Segments, blocks: Blocks, *,
     reverse: bool, states: Tensor | None = None, crossing: Tensor | None = None, half: Tensor | None = None,
 ) -> None:  # fmt: skip
     (b, length, h, p), (g, n) = v.shape, k.shape[2:]
+    count = ceil_div(length, segments.chunks * blocks.chunk)
+    if states is None:  # no segment follows the last, so what that one adds is not needed
+        count -= 1
     _borders_kernel[b * h * _pieces(p, n, blocks), count](
         k, v, *decay, initial, segments.parts, segments.kept, states, crossing, half, length, segments.chunks,
         h, g, p, n, k.stride(1), v.stride(1), reverse, *blocks,

@@ -17,11 +17,8 @@ from areno.ops.state_space.decay import Decay, decay, decay_backward
 from areno.ops.state_space.groups import group_gradient
 from areno.ops.state_space.pairs import pair_gradients
 from areno.ops.state_space.scan import scan
-from areno.ops.state_space.tiles import as_rows
+from areno.ops.state_space.tiles import Segments, as_rows
 from areno.ops.state_space.tiling import segment_count, tiling
-
-_FEW_HEADS = 3
-"""With room for this many segments, it pays to walk a sequence once beforehand to cut it into segments."""
 
 
 class Operands(NamedTuple):
@@ -44,9 +41,9 @@ def forward(
     x, dt, B, C, A, D, bias, initial = given
     blocks = tiling(x, B)
     decays, count = decay(dt, A, bias, seq_idx, steps, blocks.scan.chunk), segment_count(x, blocks.scan)
-    segments = cut(B, x, decays, initial, count, blocks.borders, reverse=False) if count >= _FEW_HEADS else None
+    segments = cut(B, x, decays, initial, count, blocks.borders, reverse=False)
     ctx.steps, ctx.blocks, ctx.count, ctx.segments = steps, blocks, count, segments
-    walk = blocks.scan if segments else blocks.lone_scan
+    walk = blocks.lone_scan if segments.parts is None else blocks.scan
     return scan(C, B, x, decays, D, initial, final, segments, walk, reverse=False), decays
 
 
@@ -59,9 +56,9 @@ def backward(
     d_scores, inside = pair_gradients(x, dy, B, C, decays, blocks.pairs)
     states = entering_states(B, x, decays, initial, ctx.segments, blocks.borders)
     if not torch.compiler.is_compiling():
-        ctx.segments = None  # they only save time, and should not be held beside dx
+        ctx.segments = Segments(states.shape[1])  # their parts only save time, and should not be held beside dx
     dC, incoming = group_gradient(C, B, dy, decays, states, d_scores, blocks.groups, reverse=False, out=into.C)
-    segments = cut(C, dy, decays, d_final, count, blocks.borders, reverse=True) if count >= _FEW_HEADS else None
+    segments = cut(C, dy, decays, d_final, count, blocks.borders, reverse=True)
     crossing, segments = swap_for_gradients(states, C, dy, decays, d_final, segments, blocks.borders)
     dB, outgoing = group_gradient(B, C, x, decays, states, d_scores, blocks.groups, reverse=True, out=into.B)
     ddt, head_sums = decay_backward(dt, A, bias, ctx.steps, inside, incoming, outgoing, crossing, out=into.dt)

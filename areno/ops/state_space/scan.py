@@ -98,7 +98,7 @@ def scan(
     D: Tensor | None,
     initial: Tensor | None,
     final: Tensor | None,
-    segments: Segments | None,
+    segments: Segments,
     blocks: Blocks,
     *,
     reverse: bool,
@@ -107,7 +107,7 @@ def scan(
     """q, k [b, l, g, n] and v [b, l, h, p] give [b, l, h, p]. The last state is written to `final` [b, h, p, n]."""
     (b, length, h, p), (g, n) = v.shape, k.shape[2:]
     chunks = ceil_div(length, blocks.chunk)
-    span, parts, kept = segments or Segments(chunks)
+    span, parts, kept = segments
     out = v.new_empty(b, length, h, p) if out is None else out
     _scan_kernel[b * h, ceil_div(p, blocks.block_p), ceil_div(chunks, span)](
         q, k, v, *decay, D, initial, parts, kept, out, final, length, span,

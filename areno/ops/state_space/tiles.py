@@ -10,7 +10,10 @@ from areno.ops.device import dot, narrow, store
 
 
 class Segments(NamedTuple):
-    """A walk in pieces that can run side by side. The tensors cover all but the last, in the order of the walk."""
+    """A walk in pieces that can run side by side. The tensors cover all but the last, in the order of the walk.
+
+    A walk in one piece needs neither.
+    """
 
     chunks: int  # in each
     parts: Tensor | None = None  # [b, h, segments - 1, n, p]: what each adds to the state
