@@ -3,12 +3,11 @@
     python scripts/benchmarks/ssd.py [areno] [areno-packed] [mamba_ssm-256] [mamba_ssm-128]
 
 The number is mamba_ssm's chunk size, and "packed" has a document border every 300 tokens or so. All seven inputs take
-a gradient. Extra memory counts y and the gradients too. For a true first call, set TRITON_CACHE_DIR to an empty folder.
+a gradient. Extra memory counts y and the gradients too.
 """
 
 import json
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -69,10 +68,8 @@ def compare(contenders: list[str], shape: tuple[int, int, int, int]) -> None:
     works, rows = {}, {}
     for name in contenders:
         case = (inputs, dy, seq_idx if name.endswith("packed") else None)
-        works[name], started = partial(both_passes, scan_of(name), *case), time.perf_counter()
-        results = works[name]()
-        torch.cuda.synchronize()
-        rows[name] = {"first_s": round(time.perf_counter() - started, 1), "errors": errors(results, *case)}
+        works[name] = partial(both_passes, scan_of(name), *case)
+        rows[name] = {"errors": errors(works[name](), *case)}
     with alone():
         # The host's speed wanders, so the contenders take turns.
         rounds = [{name: kernel_ms(work) for name, work in works.items()} for _ in range(ROUNDS)]
