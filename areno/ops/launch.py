@@ -14,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from areno.ops import rehearsal
+
 MOST_KEYS = 1024
 """Each new token count makes a key."""
 
@@ -29,7 +31,11 @@ class Relaunched:
         self._known: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
-        if torch.compiler.is_compiling() or torch.version.hip:  # for AMD, Triton also looks at a tensor's size
+        if torch.compiler.is_compiling():
+            return self.kernel[grid]
+        if (binaries := rehearsal.requested.get()) is not None:
+            return lambda *arguments, **options: binaries.append(self.kernel.warmup(*arguments, grid=grid, **options))
+        if torch.version.hip:  # for AMD, Triton also looks at a tensor's size
             return self.kernel[grid]
         return partial(self._launch, grid)
 

@@ -1,4 +1,4 @@
-"""Compiles the kernels for a GPU that is not here, and prints the shared memory of each. Takes a compute capability.
+"""Compiles the kernels for a GPU that is not here, and prints a line about each. Takes a compute capability.
 
 The interpreter accepts code that the compiler refuses, and knows no limits. This runs in a process of its own because
 Triton chooses between the two on import.
@@ -6,25 +6,43 @@ Triton chooses between the two on import.
 
 import json
 import sys
+import threading
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from areno.ops import backend
 
 CAPABILITY = int(sys.argv[1])
-TARGET = GPUTarget("cuda", CAPABILITY, 32)
+BINARIES = {}
 
 
-def compile_instead(kernel, *args, grid, warmup, **kwargs):
-    compiler = triton.compiler.make_backend(TARGET)
-    bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
-    options, *source = kernel._pack_args(compiler, kwargs, *bind(*args, **kwargs))
-    compiled = triton.compile(triton.compiler.ASTSource(kernel, *source), target=TARGET, options=vars(options))
-    print(json.dumps([kernel.__name__, compiled.metadata.shared]))
+def compiled(src, metadata, **_):
+    ahead = threading.current_thread() is not threading.main_thread()
+    BINARIES[metadata["hash"]] = {
+        "module": src.fn.module,
+        "name": src.name,
+        "shared": metadata["shared"],
+        "ahead": ahead,
+    }
+
+
+def launcher(src, metadata):
+    return lambda *arguments: BINARIES[metadata.hash].update(launched=True)
+
+
+DRIVER = SimpleNamespace(
+    get_current_target=lambda: GPUTarget("cuda", CAPABILITY, 32),
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    launcher_cls=launcher,
+    utils=SimpleNamespace(
+        get_device_properties=lambda device: {"max_shared_mem": 2**30},  # the test holds them to the real limit
+        load_binary=lambda *arguments: ("module", "function", 0, 0, 1024),
+    ),
+)
 
 
 def draw(*shape, dtype=torch.bfloat16):
@@ -37,7 +55,8 @@ def both_ways(outputs):
 
 
 def main():
-    JITFunction.run = compile_instead
+    triton.runtime.driver.set_active(DRIVER)
+    triton.knobs.compilation.listener = compiled
     stand_ins = SimpleNamespace(use_triton=lambda x: True, has_large_shared_memory=lambda x: CAPABILITY >= 90)
     for module in [module for name, module in sys.modules.items() if name.startswith(backend.__package__)]:
         vars(module).update({name: value for name, value in vars(stand_ins).items() if hasattr(module, name)})
@@ -88,3 +107,4 @@ def main():
 
 if __name__ == "__main__":
     main()
+    print(*map(json.dumps, BINARIES.values()), sep="\n")

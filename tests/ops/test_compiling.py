@@ -15,4 +15,9 @@ def test_the_kernels_compile_and_fit(capability, shared_memory):
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert len(kernels) > 20
-    assert [kernel for kernel in kernels if kernel[1] > shared_memory] == []
+    assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
+
+    # The scan's rehearsal asks for every binary that the real passes launch, and for no other.
+    scans = [kernel for kernel in kernels if kernel["module"].startswith("areno.ops.state_space")]
+    assert len(scans) > 10
+    assert [kernel for kernel in scans if not (kernel["ahead"] and kernel.get("launched"))] == []

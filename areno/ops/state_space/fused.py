@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import dense
+from areno.ops.rehearsal import rehearsed
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.borders import cut, entering_states, swap_for_gradients
 from areno.ops.state_space.decay import Decay, decay, decay_backward
@@ -38,15 +39,27 @@ def forward(
     ctx: Any, given: Operands, seq_idx: Tensor | None, steps: Steps, final: Tensor | None
 ) -> tuple[Tensor, Decay]:
     """y, and the decay, for the caller to save. The options of the backward pass are left on `ctx`."""
+    ctx.steps, ctx.blocks, ctx.packed = steps, tiling(given.x, given.B), seq_idx is not None
+    return _sweep(ctx, given, seq_idx, final)
+
+
+def _kind(ctx: Any, given: Operands, *_: Any) -> tuple[Any, ...]:
+    """When one of these changes, most of the kernels need a new binary."""
+    return given.x.dtype, len(given.x), given.x.shape[2:], given.B.shape[2:], ctx.packed
+
+
+@rehearsed(_kind)
+def _sweep(ctx: Any, given: Operands, seq_idx: Tensor | None, final: Tensor | None) -> tuple[Tensor, Decay]:
     x, dt, B, C, A, D, bias, initial = given
-    blocks = tiling(x, B)
-    decays, count = decay(dt, A, bias, seq_idx, steps, blocks.scan.chunk), segment_count(x, blocks.scan)
+    blocks = ctx.blocks
+    decays, count = decay(dt, A, bias, seq_idx, ctx.steps, blocks.scan.chunk), segment_count(x, blocks.scan)
     segments = cut(B, x, decays, initial, count, blocks.borders, reverse=False)
-    ctx.steps, ctx.blocks, ctx.count, ctx.segments = steps, blocks, count, segments
+    ctx.count, ctx.segments = count, segments
     walk = blocks.lone_scan if segments.parts is None else blocks.scan
     return scan(C, B, x, decays, D, initial, final, segments, walk, reverse=False), decays
 
 
+@rehearsed(_kind)
 def backward(
     ctx: Any, given: Operands, decays: Decay, dy: Tensor, d_final: Tensor | None, into: Operands, per_head: bool
 ) -> Operands:

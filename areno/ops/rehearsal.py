@@ -1,0 +1,64 @@
+"""Compiles the kernels of an autograd pass side by side.
+
+Triton compiles a kernel when it is first launched, so a chain of them would take the sum of their times. A rehearsal
+runs the pass on meta tensors first. There a launch only hands its kernel to a pool of threads.
+"""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import Context, ContextVar
+from functools import wraps
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+requested: ContextVar[list[Any] | None] = ContextVar("requested", default=None)
+"""During a rehearsal, the binaries that its launches have asked for."""
+
+
+def rehearsed(kind: Callable[..., Hashable]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates `function(ctx, ...)`, which must not depend on its tensors' values or device.
+
+    It is rehearsed once for each `kind(ctx, ...)`. A kernel that the rehearsal misses is compiled at its launch.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        seen: set[Hashable] = set()
+
+        @wraps(function)
+        def run(ctx: Any, *arguments: Any) -> Any:
+            if not torch.compiler.is_compiling() and (key := kind(ctx, *arguments)) not in seen:
+                seen.add(key)
+                with suppress(RuntimeError):  # such as no thread to be had. A kernel's own error recurs below
+                    Context().run(_rehearse, function, ctx, arguments)
+            return function(ctx, *arguments)
+
+        return run
+
+    return decorate
+
+
+def _rehearse(function: Callable[..., Any], ctx: Any, arguments: tuple[Any, ...]) -> None:
+    binaries: list[Any] = []
+    requested.set(binaries)
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    with ThreadPoolExecutor() as pool:
+        with triton.AsyncCompileMode(pool, ignore_errors=True):
+            function(SimpleNamespace(**vars(ctx)), *tree_map_only(Tensor, _without_data, arguments))
+        for binary in binaries:
+            pool.submit(_load, binary, device)
+
+
+def _without_data(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _load(binary: Any, device: int) -> None:
+    """Giving a binary a grid makes Triton load it and build its launcher, for which it runs a C compiler."""
+    with torch.cuda.device(device):
+        (binary.result() if hasattr(binary, "result") else binary)[1, 1, 1]
