@@ -7,8 +7,8 @@ runs the pass on meta tensors first. There a launch only hands its kernel to a p
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import Context, ContextVar
-from functools import wraps
+from contextvars import ContextVar
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,8 +34,9 @@ def rehearsed(kind: Callable[..., Hashable]) -> Callable[[Callable[..., Any]], C
         def run(ctx: Any, *arguments: Any) -> Any:
             if not torch.compiler.is_compiling() and (key := kind(ctx, *arguments)) not in seen:
                 seen.add(key)
+                stand_ins = SimpleNamespace(**vars(ctx)), *tree_map_only(Tensor, _without_data, arguments)
                 with suppress(RuntimeError):  # such as no thread to be had. A kernel's own error recurs below
-                    Context().run(_rehearse, function, ctx, arguments)
+                    _rehearse(partial(function, *stand_ins))
             return function(ctx, *arguments)
 
         return run
@@ -43,22 +44,26 @@ def rehearsed(kind: Callable[..., Hashable]) -> Callable[[Callable[..., Any]], C
     return decorate
 
 
-def _rehearse(function: Callable[..., Any], ctx: Any, arguments: tuple[Any, ...]) -> None:
-    binaries: list[Any] = []
-    requested.set(binaries)
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-    with ThreadPoolExecutor() as pool:
-        with triton.AsyncCompileMode(pool, ignore_errors=True):
-            function(SimpleNamespace(**vars(ctx)), *tree_map_only(Tensor, _without_data, arguments))
-        for binary in binaries:
-            pool.submit(_load, binary, device)
-
-
 def _without_data(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
-def _load(binary: Any, device: int) -> None:
+def _rehearse(work: Callable[[], Any]) -> None:
+    """`work` too runs in the pool, out of reach of the caller's modes. Under `torch.compile` it would really launch."""
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
+        for binary in pool.submit(_compile, work, pool).result():
+            pool.submit(_load, binary)
+
+
+def _compile(work: Callable[[], Any], pool: ThreadPoolExecutor) -> list[Any]:
+    binaries: list[Any] = []
+    requested.set(binaries)
+    with triton.AsyncCompileMode(pool, ignore_errors=True):
+        work()
+    return binaries
+
+
+def _load(binary: Any) -> None:
     """Giving a binary a grid makes Triton load it and build its launcher, for which it runs a C compiler."""
-    with torch.cuda.device(device):
-        (binary.result() if hasattr(binary, "result") else binary)[1, 1, 1]
+    (binary.result() if hasattr(binary, "result") else binary)[1, 1, 1]

@@ -190,8 +190,9 @@ def test_scores_are_the_same_fused_or_not(model_type, batch, device):
 
 
 @pytest.mark.gpu
-def test_compiled_layers_give_the_same_gradients(batch):
-    model = tiny_model("qwen3", lora=True)
+@pytest.mark.parametrize("family", ["qwen3", "bamba"])
+def test_compiled_layers_give_the_same_gradients(batch, family):
+    model = tiny_model(family, lora=True)
     batch = batch | {"position_ids": torch.arange(19, device="cuda")[None]}
     expected = loss_and_gradients(model, batch)
     areno.patch(model)

@@ -13,14 +13,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from areno.ops import backend
+from areno.ops import backend, rehearsal
 
 CAPABILITY = int(sys.argv[1])
 BINARIES = {}
 
 
 def compiled(src, metadata, **_):
-    ahead = threading.current_thread() is not threading.main_thread()
+    ahead = threading.current_thread() is not threading.main_thread() and rehearsal.requested.get() is None
     BINARIES[metadata["hash"]] = {
         "module": src.fn.module,
         "name": src.name,

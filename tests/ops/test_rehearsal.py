@@ -5,6 +5,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.overrides import TorchFunctionMode
 
 from areno.ops.launch import Relaunched
 from areno.ops.rehearsal import rehearsed
@@ -50,10 +51,19 @@ def test_the_pass_runs_where_no_thread_can_start(device, count_up, monkeypatch):
     assert count_up(SimpleNamespace(calls=0), torch.zeros(16, device=device)).tolist() == [2] * 16
 
 
-def test_inside_the_callers_own_compile_mode(device, devices, count_up):
-    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
-        assert count_up(SimpleNamespace(calls=0), torch.zeros(32, device=device)).tolist() == [2] * 32
-    assert devices == ["meta", device.type]
+def test_the_callers_modes_do_not_reach_the_rehearsal(device, devices, count_up):
+    x, watched = torch.zeros(32, device=device), []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.mul_:
+                watched.append(args[0].device.type)
+            return function(*args, **kwargs or {})
+
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool), Watch():
+        count_up(SimpleNamespace(calls=0), x)
+    assert x.tolist() == [2] * 32
+    assert (devices, watched) == (["meta", device.type], [device.type])
 
 
 def test_a_kernels_own_error_reaches_the_caller(device, count_up):

@@ -172,3 +172,18 @@ def test_the_pytorch_path_is_linear_in_the_length():
 def test_errors_name_the_argument(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ssd(**dict(zip(NAMES, draw("cpu", 5), strict=True)) | change)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("final", [False, True])
+def test_under_torch_compile(device, final):
+    seq_idx = numbered(device, [100, 3, 197])
+
+    def op(x, dt, A, B, C, D, dt_bias, state):
+        options = {"dt_softplus": True, "seq_idx": seq_idx, "return_final_state": final}
+        return ssd(x, dt, A, B, C, D=D, dt_bias=dt_bias, initial_state=state, **options)
+
+    def formula(*inputs):
+        return recurrence(*inputs, seq_idx=seq_idx)[: 1 + final]
+
+    assert_agree(torch.compile(op), formula, draw(device, 300, torch.bfloat16, h=6, rate=0.1))
