@@ -56,8 +56,9 @@ class Mamba2Mixer(Role):
         return project(_mix(module, projected, mask, seq_idx).to(hidden.dtype), module.out_proj)
 
 
+@torch.compiler.disable
 def _mix(module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | None) -> Tensor:
-    """What lies between the projections."""
+    """What lies between the projections. `torch.compile` cannot trace its writes to slices, and has nothing to fuse."""
     norm = _norm_options(module)
     # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
     if norm is None or not use_triton(projected) or projected.numel() == 0 or projected.shape[1] == 1:

@@ -154,3 +154,16 @@ def test_a_hybrid_from_scratch_follows_stock_transformers(tmp_path):
     )
     assert ours == pytest.approx(stock, abs=1e-3)
     assert ours[-1] < ours[0]
+
+
+def test_a_mixer_trains_under_torch_compile(backend):
+    model = tiny_model("mamba2")
+    mixer, hidden = mixers(model)[0], torch.randn(1, 20, model.config.hidden_size, device=model.device)
+
+    def results(forward):
+        out = forward(hidden)
+        return {"output": out.detach(), "d A_log": torch.autograd.grad(out.square().sum(), mixer.A_log)[0]}
+
+    expected = results(mixer)
+    fused(model)
+    assert_same(results(torch.compile(mixer, backend="aot_eager")), expected)

@@ -186,4 +186,4 @@ def test_under_torch_compile(device, final):
     def formula(*inputs):
         return recurrence(*inputs, seq_idx=seq_idx)[: 1 + final]
 
-    assert_agree(torch.compile(op), formula, draw(device, 300, torch.bfloat16, h=6, rate=0.1))
+    assert_agree(torch.compile(op, fullgraph=True), formula, draw(device, 300, torch.bfloat16, h=6, rate=0.1))

@@ -57,7 +57,6 @@ def ssd(
     if use_triton(x) and x.numel() and n:
         from areno.ops.state_space.fused import FusedSSD
 
-        y, final = FusedSSD.apply(seq_idx, steps, return_final_state, x, dt, B, C, A, D, dt_bias, initial_state)
-    else:
-        y, final = reference.ssd(x, dt, A, B, C, D, dt_bias, initial_state, seq_idx, steps)
+        return FusedSSD.apply(seq_idx, steps, return_final_state, x, dt, B, C, A, D, dt_bias, initial_state)
+    y, final = reference.ssd(x, dt, A, B, C, D, dt_bias, initial_state, seq_idx, steps)
     return (y, final) if return_final_state else y

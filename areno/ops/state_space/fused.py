@@ -84,20 +84,20 @@ def backward(
 
 
 class FusedSSD(torch.autograd.Function):
-    """Takes its options, then the `Operands`. Gives y and the final state."""
+    """Takes its options, then the `Operands`. Gives what `ssd` does."""
 
     @staticmethod
-    def forward(ctx: Any, seq_idx: Tensor | None, steps: Steps, return_final: bool, *tensors: Any) -> tuple[Any, Any]:
+    def forward(ctx: Any, seq_idx: Tensor | None, steps: Steps, return_final: bool, *tensors: Any) -> Any:
         given = Operands(*map(as_rows, tensors[:4]), *map(dense, tensors[4:]))
         b, _, h, p = given.x.shape
         final = given.x.new_empty(b, h, p, given.B.shape[3], dtype=torch.float32) if return_final else None
         y, decays = forward(ctx, given, dense(seq_idx), steps, final)
         ctx.save_for_backward(*decays, *given)
-        return y, final
+        return (y, final) if return_final else y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, d_final: Tensor | None = None) -> tuple[Tensor | None, ...]:
         saved, wanted = ctx.saved_tensors, Operands(*ctx.needs_input_grad[3:])
         decays, given, per_head = Decay(*saved[:2]), Operands(*saved[2:]), wanted.A or wanted.D or wanted.bias
         return None, None, None, *backward(ctx, given, decays, as_rows(dy), dense(d_final), Operands(), per_head)
