@@ -109,5 +109,7 @@ def _unwrap(module: Any) -> tuple[Any, list[Any]]:
 
 
 def _has_grouped_product(weight: Tensor) -> bool:
+    if torch.compiler.is_compiling() and compute_dtype(weight) != torch.bfloat16:  # the only one that it can trace
+        return False
     supported = weight.is_cpu or (weight.is_cuda and torch.cuda.get_device_properties(weight.device).major >= 8)
     return supported and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)

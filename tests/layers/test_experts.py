@@ -152,3 +152,12 @@ def test_near_ties_in_the_router_do_not_fail_the_probe():
     """In bfloat16 two right implementations round apart, and would send some tokens to different experts."""
     sizes = {"num_hidden_layers": 12, "num_local_experts": 32, "num_experts_per_tok": 2}
     assert not areno.patch(tiny_model("gpt_oss", **sizes).bfloat16()).skipped
+
+
+def test_float32_experts_train_under_torch_compile(device):
+    model = tiny_model("qwen3_moe")
+    batch = call(device)
+    expected = loss_and_gradients(model, batch)
+    assert not areno.patch(model).skipped
+    first_experts(model).compile(backend="aot_eager")
+    assert_same(loss_and_gradients(model, batch), expected)
