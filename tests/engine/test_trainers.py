@@ -68,6 +68,7 @@ def curves(make, lora, settings, patched):
         assert fused.patched
         assert not fused.skipped
     trainer = make(model, settings)
+    torch.backends.cuda.matmul.allow_tf32 = False  # accelerate turns it on for a compiled model, whatever `tf32` says
     trainer.train()
     with torch.compiler.set_stance("force_eager"):
         trainer.evaluate()
