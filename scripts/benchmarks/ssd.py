@@ -65,11 +65,11 @@ def scan_of(contender: str) -> Callable[..., Tensor]:
 
 def compare(contenders: list[str], shape: tuple[int, int, int, int]) -> None:
     inputs, dy, seq_idx = draw(*shape)
-    works, rows = {}, {}
+    works, accuracy = {}, {}
     for name in contenders:
         case = (inputs, dy, seq_idx if name.endswith("packed") else None)
         works[name] = partial(both_passes, scan_of(name), *case)
-        rows[name] = {"errors": errors(works[name](), *case)}
+        accuracy[name] = errors(works[name](), *case)
     with alone():
         # The host's speed wanders, so the contenders take turns.
         rounds = [{name: kernel_ms(work) for name, work in works.items()} for _ in range(ROUNDS)]
@@ -78,8 +78,9 @@ def compare(contenders: list[str], shape: tuple[int, int, int, int]) -> None:
                 "clock_ms": round(median(times[name] for times in rounds), 3),
                 "busy_ms": round(median(busy_ms(work) for _ in range(3)), 3),
                 "extra_mib": round(extra_bytes(work) / 2**20, 1),
+                "errors": accuracy[name],
             }
-            print(json.dumps({"contender": name, "shape": shape} | figures | rows[name]), flush=True)
+            print(json.dumps({"contender": name, "shape": shape} | figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,11 @@ Compiling is the host's work, so run nothing else meanwhile.
 import json
 import os
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-import torch
+from measure import wall_ms
 from ssd import SHAPES, both_passes, draw
 
 from areno import ops
@@ -25,11 +24,8 @@ def first_call(shape: tuple[int, int, int, int]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TRITON_CACHE_DIR"] = cache
         inputs, dy, _ = draw(*shape)
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        both_passes(ops.ssd, inputs, dy, None)
-        torch.cuda.synchronize()
-        return {"seconds": round(time.perf_counter() - started, 1), "kernels": len(list(Path(cache).glob("*/*.cubin")))}
+        ms = wall_ms(lambda: both_passes(ops.ssd, inputs, dy, None), runs=1)
+        return {"seconds": round(ms / 1e3, 1), "kernels": len(list(Path(cache).glob("*/*.cubin")))}
 
 
 if __name__ == "__main__":
