@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from areno.ops.backend import use_triton
+from areno.ops.frozen import fp8_reference
 from areno.ops.frozen.dense import stacked
-
-FP8 = torch.float8_e4m3fn
-LARGEST = 448.0
 
 
 class Fp8(NamedTuple):
@@ -35,9 +33,7 @@ def quantize_rows(x: Tensor, factors: Tensor | None = None) -> tuple[Tensor, Ten
         from areno.ops.frozen import fp8_kernels
 
         return fp8_kernels.quantize_rows(x, factors)
-    x = x.float() if factors is None else x.float() * factors.T
-    scales = x.abs().amax(1, keepdim=True).clamp_min(1e-30) / LARGEST
-    return (x / scales).to(FP8), scales
+    return fp8_reference.quantize_rows(x, factors)
 
 
 def _transposed(weight: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from areno.ops.backend import ceil_div, rows_of
 from areno.ops.device import store
-from areno.ops.frozen.fp8 import FP8, LARGEST
+from areno.ops.frozen.fp8_reference import FP8, LARGEST
 from areno.ops.launch import Relaunched
 
 
