@@ -9,6 +9,9 @@ from torch import Tensor
 
 _HAS_TRITON = find_spec("triton") is not None
 
+MULTIPROCESSORS = 132
+"""Those of an H100. A smaller GPU runs the same programs in more waves."""
+
 
 def use_triton(x: Tensor) -> bool:
     """Whether an op on `x` runs its kernels, by `ARENO_BACKEND` and by where `x` lives.
@@ -42,6 +45,20 @@ def rows_of(x: Tensor) -> Tensor:
     """`x` as a matrix whose rows are dense, which is all that a kernel asks of a view. Copies only where it must."""
     x = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[b, l, ...] with evenly spaced tokens, each dense, so that `x.stride(1)` describes it. Slices need no copy."""
+    if x.is_contiguous() and x.shape[1] > 1:
+        return x
+    step = 1
+    for size, stride in zip(x.shape[:1:-1], x.stride()[:1:-1], strict=True):
+        if size > 1 and stride != step:
+            return x.contiguous().flatten().view(x.shape)
+        step *= size
+    if x.shape[0] > 1 and x.stride(0) != x.shape[1] * x.stride(1):
+        return x.contiguous().flatten().view(x.shape)
+    return x
 
 
 def dense(x: Tensor | None) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import dense
+from areno.ops.backend import as_rows, dense
 from areno.ops.rehearsal import rehearsed
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.borders import cut, entering_states, swap_for_gradients
@@ -18,7 +18,7 @@ from areno.ops.state_space.decay import Decay, decay, decay_backward
 from areno.ops.state_space.groups import group_gradient
 from areno.ops.state_space.pairs import pair_gradients
 from areno.ops.state_space.scan import scan
-from areno.ops.state_space.tiles import Segments, as_rows
+from areno.ops.state_space.tiles import Segments
 from areno.ops.state_space.tiling import segment_count, tiling
 
 

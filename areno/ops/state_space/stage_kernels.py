@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.ops.backend import ceil_div
+from areno.ops.backend import as_rows, ceil_div
 from areno.ops.device import dot, narrow
 from areno.ops.launch import Relaunched
 from areno.ops.state_space.arguments import Steps
 from areno.ops.state_space.decay import decay
-from areno.ops.state_space.tiles import as_rows, load_tile, store_tile
+from areno.ops.state_space.tiles import load_tile, store_tile
 from areno.ops.state_space.tiling import tiling
 
 _PASSING_BLOCK = 512

@@ -20,20 +20,6 @@ class Segments(NamedTuple):
     kept: Tensor | None = None  # [b, h, segments - 1]: the decay through each. The first's is never needed
 
 
-def as_rows(x: Tensor) -> Tensor:
-    """[b, l, ...] with evenly spaced tokens, each dense, so that `x.stride(1)` describes it. Slices need no copy."""
-    if x.is_contiguous() and x.shape[1] > 1:
-        return x
-    step = 1
-    for size, stride in zip(x.shape[:1:-1], x.stride()[:1:-1], strict=True):
-        if size > 1 and stride != step:
-            return x.contiguous().flatten().view(x.shape)
-        step *= size
-    if x.shape[0] > 1 and x.stride(0) != x.shape[1] * x.stride(1):
-        return x.contiguous().flatten().view(x.shape)
-    return x
-
-
 @triton.jit
 def load_tile(
     pointer: tl.tensor, rows: tl.tensor, height: int, STRIDE: tl.constexpr, columns: tl.tensor, WIDTH: tl.constexpr

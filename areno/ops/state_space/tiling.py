@@ -10,10 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from areno.ops.backend import ceil_div, has_large_shared_memory, power_of_two
-
-MULTIPROCESSORS = 132
-"""Those of an H100. A smaller GPU runs the same programs in more waves."""
+from areno.ops.backend import MULTIPROCESSORS, ceil_div, has_large_shared_memory, power_of_two
 
 
 class Blocks(NamedTuple):
