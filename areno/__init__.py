@@ -6,25 +6,23 @@ Names resolve on first use, so that importing areno, and with it `areno --help`,
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from areno.api import load, train
 from areno.errors import InputError
-from areno.train import train  # at once, or the subpackage of the same name would take the function's place
+from areno.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from areno import ops
     from areno.engine import Patch, Plugin, patch
-    from areno.engine.conformance import check_plugin
+    from areno.models.conformance import check_plugin
     from areno.recipe import Recipe
-    from areno.train.load import load
 
-__version__ = "0.1.0"
 __all__ = ["InputError", "Patch", "Plugin", "Recipe", "check_plugin", "load", "ops", "patch", "train"]
 
 _HOMES = {
     "Patch": "areno.engine",
     "Plugin": "areno.engine",
     "Recipe": "areno.recipe",
-    "check_plugin": "areno.engine.conformance",
-    "load": "areno.train.load",
+    "check_plugin": "areno.models.conformance",
     "patch": "areno.engine",
 }
 

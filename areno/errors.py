@@ -1,4 +1,4 @@
-"""The one error that is the user's to mend."""
+"""The errors that a user is meant to see."""
 
 
 class InputError(ValueError):
@@ -6,3 +6,7 @@ class InputError(ValueError):
 
     The message says where, what and how to mend it. The command line prints it alone and exits with status 2.
     """
+
+
+class RunStoppedError(RuntimeError):
+    """A run ended before its last step. The message says why, and what is saved."""

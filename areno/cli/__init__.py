@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from areno import __version__
 from areno.errors import InputError
+from areno.version import __version__
 
 # In the order that `areno --help` shows them.
 COMMANDS = [

@@ -24,10 +24,10 @@ def chat(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Talk to a tuned model."""
-    from areno.train.chat import Chat
-    from areno.train.subject import Subject
+    from areno.inference.chat import Chat
+    from areno.models.saved import SavedModel
 
-    conversation = Chat(Subject.open(run), system=system, temperature=temperature, max_new_tokens=max_new_tokens)
+    conversation = Chat(SavedModel.open(run), system=system, temperature=temperature, max_new_tokens=max_new_tokens)
     seeds = random.Random(seed)
 
     def answer(text: str) -> None:

@@ -25,8 +25,8 @@ def check(
     from areno.data import load_tokenizer, prepare
     from areno.data.display import describe
     from areno.data.dump import dump_rows
-    from areno.objectives.rewards import Rewards
     from areno.recipe import load_recipe
+    from areno.rl.rewards import Rewards
 
     checked = load_recipe(recipe, overrides or [])
     if dump:
@@ -75,7 +75,7 @@ def _describe_run(recipe: "Recipe", data: "Prepared") -> Iterator[str]:
         yield f"{folder} has a tokenizer but no config.json: enough to check data, but not to train"
         return
 
-    from areno.train.estimate import estimate_run, gigabytes
+    from areno.trainer.estimate import estimate_run, gigabytes
 
     memory = estimate_run(recipe, data.train)
     dtype = str(memory.dtype).removeprefix("torch.")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import typer
 
-from areno import __version__
-from areno.train.versions import LIBRARIES, installed
+from areno.runs.versions import LIBRARIES, installed
+from areno.version import __version__
 
 EXTRAS = ("bitsandbytes", "datasets", "tensorboard", "wandb", "gguf")
 
@@ -20,14 +20,14 @@ def doctor() -> None:
 
     import torch
 
+    from areno.models.precision import chosen_dtype, default_device
     from areno.ops.backend import use_triton
     from areno.ops.self_check import self_check
     from areno.recipe.schema import Model
-    from areno.train.load import compute_dtype, default_device
 
     _section("\nDevices", list(_devices()))
     device = default_device()
-    dtype = compute_dtype(Model(name="any"), device)
+    dtype = chosen_dtype(Model(name="any"), device)
     try:
         path = "Triton kernels" if use_triton(torch.empty(0, device=device)) else "PyTorch ops (kernels need a GPU)"
     except (ValueError, RuntimeError) as error:

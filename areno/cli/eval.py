@@ -19,16 +19,16 @@ def eval(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Score a run beside the model that it started from."""
-    from areno.train.scorecard import scorecard
-    from areno.train.subject import Subject
+    from areno.evaluation.scores import score_models
+    from areno.models.saved import SavedModel
 
-    card = scorecard(Subject.open(run), data, asked=answers, max_new_tokens=max_new_tokens)
+    scores = score_models(SavedModel.open(run), data, asked=answers, max_new_tokens=max_new_tokens)
     if as_json:
-        print(json.dumps(card, indent=2))
+        print(json.dumps(scores, indent=2))
         return
-    names = [name for name in ("base", "tuned", "model") if name in card]
+    names = [name for name in ("base", "tuned", "model") if name in scores]
     print(" " * 16 + "".join(f"{name:>12}" for name in names))
-    for metric in card[names[0]]:
+    for metric in scores[names[0]]:
         style = ">12.4f" if metric in NOT_SHARES else ">12.1%"
-        print(f"{metric.replace('_', ' '):16}" + "".join(format(card[name][metric], style) for name in names))
-    print(f"\n{card['rows']:,} rows; answers were generated for {card['answered']:,}.")
+        print(f"{metric.replace('_', ' '):16}" + "".join(format(scores[name][metric], style) for name in names))
+    print(f"\n{scores['rows']:,} rows; answers were generated for {scores['answered']:,}.")

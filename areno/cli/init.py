@@ -30,10 +30,10 @@ def init(
     columns = dict(pair.split("=", 1) for pair in column or [])
     start = load_recipe({"model": model, "data": {"train": data, "columns": columns or None}})
 
-    from areno.train.starter import starter_recipe
+    from areno.cli.first_recipe import first_recipe
 
     try:
-        text = starter_recipe(start, to)
+        text = first_recipe(start, to)
     except LayoutError as error:
         raise InputError(f"{error}\nTo `areno init`, give each as an option: --column prompt=NAME") from None
     try:

@@ -13,10 +13,10 @@ def inspect(
     import torch
 
     from areno.engine import auto_class
-    from areno.engine.overview import overview
     from areno.errors import InputError
+    from areno.models.load import load_config
+    from areno.models.overview import overview
     from areno.recipe.schema import Model
-    from areno.train.load import load_config
 
     config = load_config(Model(name=model, trust_remote_code=trust_remote_code))
     try:

@@ -15,8 +15,8 @@ def report(
     ] = None,
 ) -> None:
     """Write a page with a run's curves and answers, or compare runs."""
-    from areno.train.folder import RunFolder
-    from areno.train.report import write_report
+    from areno.evaluation.report import write_report
+    from areno.runs.folder import RunFolder
 
     if to is None:
         to = RunFolder.open(runs[0]).path / "report.html" if len(runs) == 1 else Path("comparison.html")

@@ -20,10 +20,10 @@ def train(
     devices: Annotated[int, typer.Option(min=1, help="Train on this many GPUs, or in this many CPU processes.")] = 1,
 ) -> None:
     """Train as a recipe says."""
+    from areno.api import train as train_recipe
+    from areno.errors import RunStoppedError
     from areno.recipe import load_recipe
-    from areno.train import train as train_recipe
-    from areno.train.launch import follow_launcher, launch
-    from areno.train.stopping import RunStoppedError
+    from areno.trainer.distributed.launch import follow_launcher, launch
 
     checked = load_recipe(recipe, overrides or [])
     if devices > 1:
@@ -47,6 +47,6 @@ def train(
             print(stop, file=sys.stderr)
         raise typer.Exit(1) from None
 
-    from areno.train.devices import leave
+    from areno.trainer.distributed.devices import leave
 
     leave()

@@ -3,7 +3,7 @@
 readers/      a file's rows, as records
 sample        a record in any layout, in one form (layouts, messages)
 encoder       its ids and loss mask, by the model's own template (template, turns, control)
-policy        the rows that a method trains on
+outcomes      the rows that a method trains on
 cache, store  those rows on disk
 preparation   the train and eval data sets (dataset, summary)
 packing       a step's rows in micro-batches

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from areno.data.encoder import Encoder
-from areno.data.policy import Policy, encode_samples
+from areno.data.outcomes import RowRules, encode_samples
 from areno.data.readers import files_of, format_of, hub_dataset
 from areno.data.sample import Sample, chosen_columns, read_samples
 from areno.data.store import Store, write_store
@@ -27,12 +27,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ARENO_CACHE") or default).expanduser() / "tokens"
 
 
-def open_store(source: Source, recipe: Recipe, encoder: Encoder, policy: Policy) -> Store:
+def open_store(source: Source, recipe: Recipe, encoder: Encoder, rules: RowRules) -> Store:
     """Any number of processes may call this at once. One encodes, and the others wait for it."""
     paths = files_of(source)
     files = [source.hub] if source.hub else list(map(str, paths))
     content = hub_dataset(source)._fingerprint if source.hub else [(format_of(p), _file_hash(p)) for p in paths]
-    settings = [source.encoding, chosen_columns(source, recipe), asdict(policy)]
+    settings = [source.encoding, chosen_columns(source, recipe), asdict(rules)]
     key = json.dumps([content, settings, encoder.fingerprint, _code_hash()])
     folder = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
     if store := _whole_store(folder, files):
@@ -41,7 +41,7 @@ def open_store(source: Source, recipe: Recipe, encoder: Encoder, policy: Policy)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not _whole_store(folder, files):
-                _encode(folder, _with_progress(read_samples(source, recipe)), encoder, policy, files)
+                _encode(folder, _with_progress(read_samples(source, recipe)), encoder, rules, files)
     except OSError as error:
         raise InputError(
             f"the token cache {folder.parent} cannot be written: {error.strerror}. "
@@ -57,11 +57,11 @@ def _whole_store(folder: Path, files: list[str]) -> Store | None:
         return None
 
 
-def _encode(folder: Path, samples: Iterator[Sample], encoder: Encoder, policy: Policy, files: list[str]) -> None:
+def _encode(folder: Path, samples: Iterator[Sample], encoder: Encoder, rules: RowRules, files: list[str]) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # what a killed process left
     folder.mkdir()
     try:
-        write_store(folder, encode_samples(samples, encoder, policy), files)
+        write_store(folder, encode_samples(samples, encoder, rules), files)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -12,7 +12,7 @@ from areno.data.cache import open_store
 from areno.data.dataset import Dataset
 from areno.data.display import describe_changes, describe_source
 from areno.data.encoder import Encoder
-from areno.data.policy import Policy
+from areno.data.outcomes import RowRules
 from areno.data.readers import files_of
 from areno.data.store import Store
 from areno.data.summary import summarize
@@ -38,10 +38,10 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False) -> Prepared:
     for source in data.train + eval_sources:
         files_of(source)  # a missing file is told now, not after the others are encoded
     encoder = Encoder(tokenizer, data.template_options)
-    policy = Policy(recipe.method, data.train_on, _max_length(data, tokenizer), data.overlong)
+    rules = RowRules(recipe.method, data.train_on, _max_length(data, tokenizer), data.overlong)
 
     def load(sources: list[Source]) -> Dataset:
-        return Dataset([_filled(open_store(source, recipe, encoder, policy), policy.max_length) for source in sources])
+        return Dataset([_filled(open_store(source, recipe, encoder, rules), rules.max_length) for source in sources])
 
     train, held_out = load(data.train), None
     if eval_sources:

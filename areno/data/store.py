@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from areno.data.policy import Outcome
+from areno.data.outcomes import Outcome
 from areno.data.rows import Row, TokenSequence
 
 ROW = np.dtype(

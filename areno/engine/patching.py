@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from areno.engine.memory import keep_four_bit_trainable
+from areno.compat import keep_four_bit_trainable
 from areno.engine.plan import Plan, class_name, make_plan
 from areno.engine.probe import mismatch, quietly, record_calls, tolerance_for
 from areno.engine.registry import plugin_for, unwrapped

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from areno.compat import tree_leaves
 from areno.engine.choices import SameChoices
 from areno.layers.role import Role, stock
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from areno.errors import InputError
-from areno.train import atomic
-from areno.train.folder import RunFolder
+from areno.runs import atomic
+from areno.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -52,18 +52,18 @@ def export(
     from areno.export.card import write_card
     from areno.export.gguf import write_gguf
     from areno.export.merged import write_merged
-    from areno.train.load import quiet_transformers
-    from areno.train.subject import Subject
+    from areno.models.load import quiet_transformers
+    from areno.models.saved import SavedModel
 
-    subject = Subject(folder.recipe, folder)
+    saved = SavedModel(folder.recipe, folder)
     with atomic.writing(target) as draft, quiet_transformers():
         draft.mkdir()
         if tools:
-            error = write_gguf(subject, draft, tools, dtype or "float16", quantize)
+            error = write_gguf(saved, draft, tools, dtype or "float16", quantize)
         elif form == "merged":
-            error = write_merged(subject, draft, dtype or folder.record["dtype"]).error
+            error = write_merged(saved, draft, dtype or folder.record["dtype"]).error
         else:
-            error = write_adapter(subject, draft)
+            error = write_adapter(saved, draft)
         write_card(folder, draft, form, target.name)
     if error is not None:
         log.info("read back: its logits differ from the trained model's by %.1e of their spread", error)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from areno.train.folder import RunFolder
+from areno.runs.folder import RunFolder
 
 
 def write_card(run: RunFolder, folder: Path, form: str, name: str) -> None:

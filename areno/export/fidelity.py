@@ -8,16 +8,16 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from areno.export import ExportError
-from areno.train.subject import Subject
+from areno.models.saved import SavedModel
 
 SAME = 1e-3
 """The most that two float32 computations of one function differ by."""
 
 
-def probe(subject: Subject) -> tuple[str, list[int]]:
+def probe(saved: SavedModel) -> tuple[str, list[int]]:
     """A short text that uses the tokens which the run added, and its ids."""
-    text = " ".join(["What comes after 1, 2 and 3? Answer in one word:", *subject.recipe.model.added_tokens[:16]])
-    return text, subject.encoder.tokenizer(text)["input_ids"]
+    text = " ".join(["What comes after 1, 2 and 3? Answer in one word:", *saved.recipe.model.added_tokens[:16]])
+    return text, saved.encoder.tokenizer(text)["input_ids"]
 
 
 @torch.no_grad()
@@ -39,11 +39,11 @@ def require_close(found: Tensor, expected: Tensor, what: str, tolerance: float =
     return error
 
 
-def check_tokenizer(subject: Subject, folder: Path) -> None:
+def check_tokenizer(saved: SavedModel, folder: Path) -> None:
     """The saved tokenizer and chat template must give the ids that training used."""
-    recipe, messages = subject.recipe, [{"role": "user", "content": probe(subject)[0]}]
-    saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
+    recipe, messages = saved.recipe, [{"role": "user", "content": probe(saved)[0]}]
+    written = AutoTokenizer.from_pretrained(folder, trust_remote_code=recipe.model.trust_remote_code)
     options = {"add_generation_prompt": True, "return_dict": False, **recipe.data.template_options}
-    found, expected = (own.apply_chat_template(messages, **options) for own in (saved, subject.encoder.tokenizer))
+    found, expected = (own.apply_chat_template(messages, **options) for own in (written, saved.encoder.tokenizer))
     if found != expected:
         raise ExportError("the saved tokenizer and chat template give other ids than those of training")

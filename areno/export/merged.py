@@ -9,12 +9,14 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from areno.engine import auto_class, load_adapter
+from areno import compat
+from areno.engine import auto_class
 from areno.export import ExportError
 from areno.export.fidelity import check_tokenizer, distance, logits, probe, require_close
 from areno.layers.fp8 import Fp8Linear
-from areno.train.load import load
-from areno.train.subject import Subject
+from areno.models.adapters import load_adapter
+from areno.models.load import load_run
+from areno.models.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +33,9 @@ class Written(NamedTuple):
     """The written model's distance from them."""
 
 
-def write_merged(subject: Subject, folder: Path, dtype: str) -> Written:
-    _, ids = probe(subject)
-    model, trained, untuned = _merged(subject, ids)
+def write_merged(saved: SavedModel, folder: Path, dtype: str) -> Written:
+    _, ids = probe(saved)
+    model, trained, untuned = _merged(saved, ids)
     stored = _round(model, getattr(torch, dtype))
     rounded = logits(model, ids)
     if not rounded.isfinite().all():
@@ -44,29 +46,29 @@ def write_merged(subject: Subject, folder: Path, dtype: str) -> Written:
 
     for weight in stored:
         weight.data = weight.data.to(getattr(torch, dtype))
-    _set_stop_tokens(model, subject)
+    _set_stop_tokens(model, saved)
     model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
-    subject.encoder.tokenizer.save_pretrained(folder)
-    model_class, trust = auto_class(model.config), subject.recipe.model.trust_remote_code
+    saved.encoder.tokenizer.save_pretrained(folder)
+    model_class, trust = auto_class(model.config), saved.recipe.model.trust_remote_code
     del model, stored
 
     reloaded = model_class.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust)
     require_close(logits(reloaded, ids), rounded, "saving and loading")
-    check_tokenizer(subject, folder)
+    check_tokenizer(saved, folder)
     return Written(trained, error)
 
 
-def _merged(subject: Subject, ids: list[int]) -> tuple[Any, Tensor, Tensor | None]:
+def _merged(saved: SavedModel, ids: list[int]) -> tuple[Any, Tensor, Tensor | None]:
     """The merged model, the trained model's logits, and those without its adapter if it has one."""
-    assert subject.run
-    model = load(subject.run.path, dtype=torch.float32, device="cpu")
+    assert saved.run
+    model = load_run(saved.run.path, dtype=torch.float32, device="cpu")
     trained = logits(model, ids)
     if not isinstance(model, PeftModel):
         return model, trained, None
 
-    if (quantize := subject.recipe.model.quantize) != "none":
+    if (quantize := saved.recipe.model.quantize) != "none":
         # The adapter learnt to go with the rounded weights, so it is added to those and not to the original ones.
-        model = load_adapter(_dequantized(model.unload()), subject.run.final).eval()
+        model = load_adapter(_dequantized(model.unload()), saved.run.final).eval()
         require_close(logits(model, ids), trained, f"dequantizing {quantize}", ROUNDING[quantize])
     adapted = logits(model, ids)
     with model.disable_adapter():
@@ -102,18 +104,18 @@ def _untie_if_adapted(model: Any) -> None:
 @torch.no_grad()
 def _round(model: Any, dtype: torch.dtype) -> list[nn.Parameter]:
     """Rounds to values that `dtype` holds, but for the weights that the model keeps in float32. Gives the others."""
-    kept = model._keep_in_fp32_modules_strict or ()
+    kept = compat.kept_in_float32(model)
     weights = [weight for name, weight in model.named_parameters() if not any(part in name for part in kept)]
     for weight in weights:
         weight.copy_(weight.to(dtype))
     return weights
 
 
-def _set_stop_tokens(model: Any, subject: Subject) -> None:
+def _set_stop_tokens(model: Any, saved: SavedModel) -> None:
     """A base model stops only at the end of a text. The tuned one has learnt to end its turn."""
     settings = model.generation_config
     before = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-    stops = dict.fromkeys([*subject.encoder.stop_ids, *before])
+    stops = dict.fromkeys([*saved.encoder.stop_ids, *before])
     settings.eos_token_id = [token for token in stops if token is not None]
-    settings.pad_token_id = subject.encoder.pad_id
-    settings._from_model_config = False  # or transformers would derive these settings from config.json again
+    settings.pad_token_id = saved.encoder.pad_id
+    compat.keep_as_set(settings)

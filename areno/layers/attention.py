@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
+from areno import compat
 from areno.layers.linear import join, project
 from areno.layers.norm import epsilon, fusable_norm
 from areno.layers.role import Role, has_cache, stock
@@ -37,12 +38,7 @@ class Attention(Role):
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         if "documents" not in kwargs:
             return stock(module)(*args, **kwargs)
-        config = module.config
-        module.config = _OurAttention(config)
-        try:
-            return stock(module)(*args, **kwargs)
-        finally:
-            module.config = config
+        return stock(_calling_our_attention(module))(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -101,7 +97,7 @@ def attend(
     softcap: float | None = None, s_aux: Tensor | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """An attention function as transformers spells them, on [batch, heads, length, dim]."""
-    if softcap is not None and getattr(module.config, "stock", module.config)._attn_implementation == "sdpa":
+    if softcap is not None and compat.attention_name(getattr(module.config, "original", module.config)) == "sdpa":
         softcap = None  # transformers' SDPA path leaves it out, and a patch never changes the maths
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
@@ -114,21 +110,19 @@ def attend(
 AttentionInterface.register("areno", attend)
 
 
-class _OurAttention:
-    """A config that names our attention function. The real one may be shared with other models, so it is left alone."""
+def _calling_our_attention(module: Any) -> Any:
+    """A second instance with the module's own weights and children, whose config names `attend`.
 
-    _attn_implementation = "areno"
-
-    def __init__(self, config: Any) -> None:
-        self.stock = config
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stock, name)
+    The module itself and its config stay as they are, since other threads and other models may be using them.
+    """
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), config=compat.ConfigWithAttention(module.config, "areno"))
+    return twin
 
 
 def _stock_function(module: Any) -> Any:
     eager = sys.modules[type(module).__module__].eager_attention_forward
-    return ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(compat.attention_name(module.config), eager)
 
 
 def _head_norm(module: Any, rotated: int) -> HeadNorm | None:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
+from areno import compat
 from areno.layers.backbone import Positions, by_name
 from areno.layers.linear import is_plain_linear
 from areno.layers.role import Role, has_cache, role_of, stock
@@ -98,7 +99,7 @@ def _wants_only_the_loss(module: Any, kwargs: dict[str, Any]) -> bool:
     keep = kwargs.get("logits_to_keep", 0)
     plain = isinstance(keep, int) and keep == 0 and "ignore_index" not in kwargs and not has_cache(kwargs)
     as_tuple = kwargs.get("return_dict") is False or not module.config.return_dict
-    usual_loss = getattr(module, "_loss_function", ForCausalLMLoss) is ForCausalLMLoss
+    usual_loss = compat.assigned_loss(module) in (None, ForCausalLMLoss)
     return module.training and kwargs.get("labels") is not None and plain and usual_loss and not as_tuple
 
 

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")
-"""The names that families and versions of transformers give the cache."""
+from areno import compat
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,7 @@ def role_of(module: nn.Module) -> Role | None:
 
 def can_bypass(module: nn.Module) -> bool:
     """Whether a parent may read this module's weights instead of calling it: it has no hook and no foreign forward."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return False
-    return not has_foreign_forward(module)
+    return not compat.has_hooks(module) and not has_foreign_forward(module)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
@@ -59,4 +56,4 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 
 def has_cache(kwargs: dict[str, Any]) -> bool:
-    return any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
+    return any(kwargs.get(name) is not None for name in compat.CACHE_ARGUMENTS)

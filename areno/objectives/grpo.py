@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from areno.data import Encoder, Prepared, Row, TokenSequence
 from areno.data.batch import Batch
-from areno.objectives.generation import Completion, generate
+from areno.inference.generation import Completion, generate
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import StartingWeights, disable_dropout
-from areno.objectives.rewards import Rewards
 from areno.recipe import Recipe
+from areno.rl.rewards import Rewards
 
 logger = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from areno import compat
 from areno.ops import rehearsal
 
 MOST_KEYS = 1024
@@ -25,7 +26,8 @@ class Relaunched:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
-        kinds = enumerate(kernel.fn.__annotations__.values(), 1)
+        parameters = compat.kernel_parameters(kernel)
+        self._names, kinds = list(parameters), enumerate(parameters.values(), 1)
         self._pointers = max(count for count, kind in kinds if kind in (tl.tensor, tl.tuple))
         """The arguments after so many are numbers and constants."""
         self._known: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
@@ -34,7 +36,9 @@ class Relaunched:
         if torch.compiler.is_compiling():
             return self.kernel[grid]
         if (binaries := rehearsal.requested.get()) is not None:
-            return lambda *arguments, **options: binaries.append(self.kernel.warmup(*arguments, grid=grid, **options))
+            return lambda *arguments, **options: binaries.append(
+                compat.compile_kernel(self.kernel, grid, *arguments, **options)
+            )
         if torch.version.hip:  # for AMD, Triton also looks at a tensor's size
             return self.kernel[grid]
         return partial(self._launch, grid)
@@ -49,8 +53,8 @@ class Relaunched:
         elif (compiled := self.kernel[grid](*arguments, **options)) is not None:  # the interpreter compiles nothing
             if len(self._known) >= MOST_KEYS:
                 self._known.clear()
-            named = [options[name] for name in self.kernel.arg_names[len(arguments) :]]
-            self._known[tuple(key)] = compiled[(*grid, 1, 1)[:3]], named
+            named = [options[name] for name in self._names[len(arguments) :]]
+            self._known[tuple(key)] = compat.launcher(compiled, grid), named
 
 
 def _addresses(values: tuple[Any, ...], key: list[Any]) -> tuple[Any, ...]:

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from areno import compat
 
 requested: ContextVar[list[Any] | None] = ContextVar("requested", default=None)
 """During a rehearsal, the binaries that its launches have asked for."""
@@ -34,7 +34,7 @@ def rehearsed(kind: Callable[..., Hashable]) -> Callable[[Callable[..., Any]], C
         def run(ctx: Any, *arguments: Any) -> Any:
             if not torch.compiler.is_compiling() and (key := kind(ctx, *arguments)) not in seen:
                 seen.add(key)
-                stand_ins = SimpleNamespace(**vars(ctx)), *tree_map_only(Tensor, _without_data, arguments)
+                stand_ins = SimpleNamespace(**vars(ctx)), *compat.tree_map_only(Tensor, _without_data, arguments)
                 with suppress(RuntimeError):  # such as no thread to be had. A kernel's own error recurs below
                     _rehearse(partial(function, *stand_ins))
             return function(ctx, *arguments)
@@ -53,17 +53,12 @@ def _rehearse(work: Callable[[], Any]) -> None:
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
     with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
         for binary in pool.submit(_compile, work, pool).result():
-            pool.submit(_load, binary)
+            pool.submit(compat.launcher, binary, (1,))
 
 
 def _compile(work: Callable[[], Any], pool: ThreadPoolExecutor) -> list[Any]:
     binaries: list[Any] = []
     requested.set(binaries)
-    with triton.AsyncCompileMode(pool, ignore_errors=True):
+    with compat.compiling_in(pool):
         work()
     return binaries
-
-
-def _load(binary: Any) -> None:
-    """Giving a binary a grid makes Triton load it and build its launcher, for which it runs a C compiler."""
-    (binary.result() if hasattr(binary, "result") else binary)[1, 1, 1]

@@ -83,7 +83,7 @@ def run_areno(method: str, rows: list[Any], tokenizer: Any, options: Any, watch:
     from unittest.mock import patch
 
     import areno
-    from areno.train.run import OBJECTIVES
+    from areno.trainer.run import OBJECTIVES
 
     class Timed(OBJECTIVES[method]):
         def start(self, policy: Any, data: Any, once: Any, visited: Any) -> None:

@@ -91,7 +91,7 @@ class Clock:
 
 def train_areno(model: str, data: Path, steps: int, output: Path, variant: str) -> Clock:
     import areno
-    from areno.train.journal import Journal
+    from areno.trainer.logging.journal import Journal
 
     clock, add_step = Clock(steps, profiled=20), Journal.add_step
 

@@ -13,7 +13,7 @@ from measure import alone, busy_ms, extra_bytes, kernel_ms
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import areno
-from areno.engine import add_lora
+from areno.models.adapters import add_lora
 
 TOKENS = 4096
 SHAPES = {

@@ -8,9 +8,9 @@ import torch
 
 from areno.data import Row, TokenSequence
 from areno.recipe.schema import Train
-from areno.train.graphs import Graphs, Shape
-from areno.train.optimizer import Optimizer
-from areno.train.scorer import Scorer
+from areno.trainer.graphs import Graphs, Shape
+from areno.trainer.optim.guard import Optimizer
+from areno.trainer.scorer import Scorer
 
 
 def loop_step(model: Any, ids: torch.Tensor) -> Callable[[], None]:

@@ -28,7 +28,7 @@ BATCH = (4, 2048)
 def build(targets: list[str]) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from areno.engine import add_lora
+    from areno.models.adapters import add_lora
 
     torch.manual_seed(0)
     with torch.device("cuda"):

@@ -99,7 +99,7 @@ def base_model(work: Work) -> Any:
 
 def areno_model(work: Work, variant: str) -> Any:
     from areno import engine
-    from areno.train.streams import add_streams
+    from areno.models.added_streams import add_streams
 
     model = engine.add_lora(base_model(work)) if work.lora else base_model(work)
     if variant == "streams":

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from areno.cli import first_recipe
 from areno.recipe import load_recipe
-from areno.train import starter
 from tests import tiny
 from tests.cli.shell import areno
 
@@ -40,8 +40,10 @@ def test_unknown_columns_are_named_by_an_option(tmp_path):
 
 
 def test_a_model_too_large_for_the_gpu_is_quantized(monkeypatch):
-    estimate = starter.estimate_run
-    monkeypatch.setattr(starter, "estimate_run", lambda *given: replace(estimate(*given), device="GPU", available=1))
+    estimate = first_recipe.estimate_run
+    monkeypatch.setattr(
+        first_recipe, "estimate_run", lambda *given: replace(estimate(*given), device="GPU", available=1)
+    )
     assert areno("init", "model", "*.jsonl").status == 0
     assert load_recipe("recipe.yaml").model.quantize == "nf4"
 

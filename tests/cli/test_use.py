@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import areno
-from areno.engine import add_lora
-from areno.train import chat
+from areno.inference import chat
+from areno.models.adapters import add_lora
 from tests import tiny
 from tests.cli.shell import areno as shell
 
@@ -109,7 +109,7 @@ def test_chat_keeps_history_until_it_is_cleared(run, monkeypatch):
 
 def test_chat_streams_whole_characters(run):
     pieces = []
-    chat.Chat(chat.Subject.open(str(run)), system=None, temperature=0, max_new_tokens=20).reply(
+    chat.Chat(chat.SavedModel.open(str(run)), system=None, temperature=0, max_new_tokens=20).reply(
         "green tiger", pieces.append, seed=0
     )
     assert list(filter(None, pieces)) == list("naïve 7")

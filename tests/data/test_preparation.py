@@ -241,7 +241,7 @@ def test_a_cache_that_cannot_be_written_says_what_to_do(prepared, tmp_path):
 
 
 def test_memory_does_not_grow_with_the_text(prepared, monkeypatch):
-    monkeypatch.setattr("areno.data.policy._BATCH_CHARACTERS", 10_000)
+    monkeypatch.setattr("areno.data.outcomes._BATCH_CHARACTERS", 10_000)
     peaks = []
     for count in (200, 400):
         tiny.write_jsonl("rows.jsonl", ({"prompt": "a", "response": "b", "unused": "x" * 20_000} for _ in range(count)))

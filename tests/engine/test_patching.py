@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 from transformers.models.llama import modeling_llama
 
 import areno
-from areno.engine import add_lora, check_adapters, packing_leak, score, set_checkpointing
-from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
+from areno.engine import packing_leak, score, set_checkpointing
 from areno.engine.registry import plugins
 from areno.layers import Head, RMSNorm
+from areno.models.adapters import add_lora, check_adapters
+from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
 
 
 @pytest.fixture

@@ -10,10 +10,12 @@ from peft.tuners.lora import ParamWrapper
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import areno
-from areno.engine import adapters, add_lora, packing_leak
-from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
+from areno.engine import packing_leak
 from areno.engine.registry import plugins
 from areno.errors import InputError
+from areno.models import adapters
+from areno.models.adapters import add_lora
+from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
 from areno.recipe import load_recipe
 from tests import tiny
 from tests.ops.accuracy import relative_error

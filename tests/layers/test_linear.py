@@ -6,10 +6,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import areno
-from areno.engine import quantize_fp8
-from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
 from areno.layers import mlp
 from areno.layers.linear import frozen_projection
+from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
+from areno.models.quantize import quantize_fp8
 from tests.ops.accuracy import relative_error
 
 

@@ -6,9 +6,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import areno
-from areno.engine import check_adapters, load_adapter, packing_leak
-from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
+from areno.engine import packing_leak
 from areno.errors import InputError
+from areno.models.adapters import check_adapters, load_adapter
+from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
 from areno.recipe import load_recipe
 from tests import tiny
 

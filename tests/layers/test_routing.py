@@ -9,7 +9,7 @@ import areno
 from areno.data import Row, TokenSequence
 from areno.data.batch import collate
 from areno.engine import score
-from areno.engine.conformance import assert_same, loss_and_gradients, tiny_model
+from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
 from tests import tiny
 
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.7}

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import areno
-from areno.train.journal import Journal
-from areno.train.launch import STORE
+from areno.trainer.distributed.launch import STORE
+from areno.trainer.logging.journal import Journal
 from tests import tiny
 from tests.objectives import runs
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from areno import compat
 from areno.ops.backend import use_triton
 from areno.ops.frozen import fp8_reference
 from areno.ops.frozen.dense import stacked
@@ -48,5 +49,5 @@ def _transposed(weight: Tensor) -> Tensor:
 def _product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: torch.dtype) -> Tensor:
     """a bᵀ. Off the GPU the same rounded operands are multiplied in float32, for the effect without the speed."""
     if a.is_cuda:
-        return torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16, use_fast_accum=True).to(dtype)
+        return compat.scaled_mm(a, b, a_scales, b_scales).to(dtype)
     return ((a.float() * a_scales) @ (b.float() * b_scales).T).to(dtype)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from areno import compat
 from areno.ops.backend import use_triton
 from areno.ops.checks import check
 from areno.ops.mhc import eager, reference, site
@@ -153,7 +154,8 @@ def pre(
         X.contiguous(), fn.contiguous(), scale.contiguous(), base.contiguous(), mixing, passes, source
     )
     if not compiling and weights is not None and mixed.requires_grad:
-        weights._site = weakref.ref(X), X._version, comb, mixed  # by which `post` knows this site's own tensors
+        # By this, `post` knows the site's own tensors.
+        weights.areno_site = weakref.ref(X), compat.version_of(X), comb, mixed
     return u, weights, comb
 
 
@@ -165,9 +167,10 @@ def post(y: Tensor, X: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
     """
     _check_streams(X)
     _check_site(X, y, post, comb)
-    if not torch.compiler.is_compiling() and hasattr(post, "_site"):
-        entered, version, made, mixed = post._site
-        if entered() is X and X._version == version and made is comb and (comb is None or comb._version == 0):
+    if not torch.compiler.is_compiling() and hasattr(post, "areno_site"):
+        entered, version, made, mixed = post.areno_site
+        unchanged = compat.version_of(X) == version and (comb is None or compat.version_of(comb) == 0)
+        if entered() is X and made is comb and unchanged:
             return site.Post.apply(y.contiguous(), post, mixed, (X.contiguous(), comb), mixed.grad_fn)
     if use_triton(X):
         return _stages().Post.apply(y.contiguous(), X.contiguous(), *_coefficients([post, comb]))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from areno import compat
 from areno.ops.mhc.reference import Mixing
 
 
@@ -71,9 +72,7 @@ class Post(torch.autograd.Function):
 def source_of(X: Tensor) -> Any:
     """The `Post` that X can be rebuilt from, or None."""
     # Activation checkpointing hands each saved tensor out once, and keeps less than blocks would anyway.
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
-    checkpointed = hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
-    return X.grad_fn if isinstance(X.grad_fn, Post._backward_cls) and not checkpointed else None  # type: ignore[attr-defined]
+    return X.grad_fn if compat.was_made_by(X, Post) and not compat.is_checkpointing() else None
 
 
 def _rebuild(site: Any) -> Tensor:

@@ -1,0 +1,163 @@
+"""Every private or version-dependent call into torch, Triton, transformers and PEFT, each with its reason.
+
+When a new release of one of them breaks areno, look here first: tests/test_compat.py holds each to what areno expects
+of it. ruff refuses a private attribute anywhere else. The ops import this module, so it imports only torch at the top.
+"""
+
+import inspect
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+# torch
+
+# These walk nested tuples, mappings and transformers' outputs. torch has no public name for them.
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+# Each takes lists of tensors, and launches a few kernels in all. Adapters are hundreds of small matrices.
+foreach_add_: Callable[..., None] = torch._foreach_add_
+foreach_copy_: Callable[..., None] = torch._foreach_copy_
+foreach_div_: Callable[..., None] = torch._foreach_div_
+foreach_norm: Callable[..., tuple[Tensor, ...]] = torch._foreach_norm
+foreach_zero_: Callable[..., None] = torch._foreach_zero_
+
+
+def scaled_mm(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
+    """(a · a_scales) (b · b_scales)ᵀ in bfloat16, from FP8 on a GPU. `F.scaled_mm` is a newer, separate path."""
+    return torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """torch lets one add a hook, but not ask whether there is one."""
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def is_checkpointing() -> bool:
+    """Whether activation checkpointing intercepts what autograd saves just now. There is no public way to ask."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def was_made_by(x: Tensor, function: Any) -> bool:
+    """Whether `x` is an output of this `torch.autograd.Function`, whose class of graph nodes has no public name."""
+    return isinstance(x.grad_fn, function._backward_cls)
+
+
+def version_of(x: Tensor) -> int:
+    """How often `x` was changed in place, by autograd's own count."""
+    return x._version
+
+
+def ddp_without_buffers() -> dict[str, Any]:
+    """The option that keeps DDP from broadcasting buffers in each pass. Later versions have renamed it."""
+    renamed = "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+
+
+# Triton, which documents `kernel[grid](...)` and nothing of what lies behind it
+
+
+def kernel_parameters(kernel: Any) -> dict[str, Any]:
+    """The annotation of each parameter of a `triton.jit` kernel, in order."""
+    return kernel.fn.__annotations__
+
+
+def compile_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Any:
+    """The binary that a launch with these arguments would run. Under `compiling_in`, it may be a future of that."""
+    return kernel.warmup(*arguments, grid=grid, **options)
+
+
+def compiling_in(pool: Executor) -> AbstractContextManager[Any]:
+    """Inside, kernels compile in the pool's threads. An error is passed over, and comes again at the launch."""
+    import triton
+
+    return triton.AsyncCompileMode(pool, ignore_errors=True)
+
+
+def launcher(binary: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    """Launches a binary, given all arguments by position and tensors by address.
+
+    Asking for it makes Triton load the binary and build its launcher, for which it runs a C compiler.
+    """
+    return (binary.result() if hasattr(binary, "result") else binary)[(*grid, 1, 1)[:3]]
+
+
+# transformers
+
+CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")
+"""The names that families and versions of transformers give the cache."""
+
+
+def attention_name(config: Any) -> str:
+    """The key in transformers' registry of the attention function that a model calls, such as "sdpa"."""
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """The public `set_attn_implementation` would check every submodule's source code, on each call."""
+    config._attn_implementation = name
+
+
+class ConfigWithAttention:
+    """Reads as `config` does, but names another attention function. A copy would miss later changes to `config`."""
+
+    def __init__(self, config: Any, name: str) -> None:
+        self.original, self._attn_implementation = config, name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+
+def checkpointing_switches(model: Any) -> tuple[Callable[..., None], Callable[[], None]]:
+    """The methods that turn activation checkpointing on and off. Later versions have renamed both."""
+    name = "activation_checkpointing" if hasattr(model, "activation_checkpointing_enable") else "gradient_checkpointing"
+    return getattr(model, f"{name}_enable"), getattr(model, f"{name}_disable")
+
+
+def assigned_loss(model: Any) -> Callable[..., Tensor] | None:
+    """What was assigned to `model.loss_function`, if anything. Reading that property warns of unknown loss types."""
+    return getattr(model, "_loss_function", None)
+
+
+def commit_of(config: Any) -> str | None:
+    """The commit on the hub that a config was loaded from."""
+    return getattr(config, "_commit_hash", None)
+
+
+def decodes_with_fixed_shapes(model: Any) -> bool:
+    """Whether the model's class declares that it has no recurrent state, and no shapes that vary with the data."""
+    return model._can_compile_fullgraph and not model._is_stateful
+
+
+def kept_in_float32(model: Any) -> tuple[str, ...]:
+    """Parts of the names of the weights that the model's class loads in float32, whatever dtype is asked for."""
+    return tuple(model._keep_in_fp32_modules_strict or ())
+
+
+def keep_as_set(generation_config: Any) -> None:
+    """Otherwise transformers would derive these settings from config.json again when it loads them."""
+    generation_config._from_model_config = False
+
+
+# PEFT and bitsandbytes
+
+
+def peft_misreads_mlps(model_type: str) -> bool:
+    """In two families, PEFT 0.21 takes the dense and shared MLPs, even by their paths, for the routed experts."""
+    import peft
+
+    return peft.__version__.startswith("0.21.") and model_type in ("qwen3_moe", "qwen3_next")
+
+
+def keep_four_bit_trainable(model: nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks its weights in the first evaluation, for a product that has no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

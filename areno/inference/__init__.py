@@ -1,0 +1,1 @@
+"""Decoding. Rollouts, `areno eval`, `areno chat` and the report's samples all go through `generate`."""

@@ -1,0 +1,131 @@
+"""Batched generation from token ids, through transformers' `generate`."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from areno.engine.probe import evaluation_mode
+from areno.inference.replay import can_replay, replaying, static_cache
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The tokens written after a prompt. They end with a stop token unless the length limit `truncated` them."""
+
+    ids: list[int]
+    truncated: bool
+
+    def text(self, tokenizer: Any) -> str:
+        """What the model wrote, without the stop token."""
+        return tokenizer.decode(self.ids if self.truncated else self.ids[:-1], clean_up_tokenization_spaces=False)
+
+
+def generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    *,
+    stop_ids: Collection[int],
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    seeds: Sequence[int] | None = None,
+    batch_size: int = 32,
+    cuda_graphs: bool = True,
+    streamer: Any = None,
+) -> list[Completion]:
+    """Completes each prompt: greedily at temperature 0, else by sampling from softmax(logits / temperature).
+
+    The model's own generation settings (top-k, penalties) are set aside. Each sample is decided by its entry of
+    `seeds` (default: its index), whatever it is batched with, and torch's global generator is not touched.
+    `batch_size` is halved until it fits the GPU's memory. A `streamer` of transformers' takes one prompt only.
+    """
+    seeds = range(len(prompts)) if seeds is None else seeds
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    replay = cuda_graphs and can_replay(base)
+    config = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
+
+    def complete(batch: list[int]) -> list[list[int]]:
+        input_ids, attention_mask = _pad_left([prompts[index] for index in batch], base.device)
+        width = input_ids.shape[1]
+        options: dict[str, Any] = {"attention_mask": attention_mask, "generation_config": config}
+        if temperature > 0:
+            draws = torch.stack([_uniform(seeds[index], max_new_tokens) for index in batch], dim=1)
+            options["logits_processor"] = LogitsProcessorList([_SeededSampler(draws.to(base.device), temperature)])
+        if replay:
+            # The attention kernels want a mask whose rows are aligned.
+            options["past_key_values"] = static_cache(base, -(-(width + max_new_tokens) // 16) * 16)
+        return model.generate(input_ids=input_ids, streamer=streamer, **options)[:, width:].tolist()
+
+    waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    written: dict[int, list[int]] = {}
+    with evaluation_mode(base), _decoding(base), replaying(base) if replay else nullcontext():
+        while batch := waiting[len(written) : len(written) + batch_size]:
+            batch = batch[: _room(base.config.get_text_config(), [len(prompts[index]) for index in batch])]
+            try:
+                written.update(zip(batch, complete(batch), strict=True))
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                batch_size = len(batch) // 2
+    return [_cut_at_stop(written[index], stop_ids) for index in range(len(prompts))]
+
+
+class _SeededSampler:
+    """A logits processor that samples by inverting the cumulative distribution, and leaves greedy search one choice."""
+
+    def __init__(self, draws: Tensor, temperature: float) -> None:
+        self.draws = iter(draws)  # [steps, batch], in (0, 1]
+        self.temperature = temperature
+
+    def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
+        cumulative = (logits / self.temperature).softmax(-1).cumsum(-1)
+        token = torch.searchsorted(cumulative, next(self.draws)[:, None] * cumulative[:, -1:])
+        return torch.full_like(logits, -torch.inf).scatter_(-1, token.clamp_(max=logits.shape[-1] - 1), 0.0)
+
+
+def _uniform(seed: int, steps: int) -> Tensor:
+    # One spare draw: `generate` may run a step ahead of its stop check.
+    return 1 - torch.rand(steps + 1, generator=torch.Generator().manual_seed(seed))
+
+
+def _room(config: Any, lengths: list[int]) -> int:
+    """How many of these prompts, the longest first, transformers can complete together without changing any."""
+    if getattr(config, "mamba_rms_norm", False):
+        return 1  # in 5.17, Falcon-H1's gated norm mixes up the rows of a one-token step
+    if any("compressed" in kind for kind in getattr(config, "layer_types", None) or ()):
+        return lengths.count(lengths[0])  # padding would move the borders of DeepSeek-V4's compressed blocks
+    return len(lengths)
+
+
+def _pad_left(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    width = max(map(len, prompts))
+    input_ids = [[0] * (width - len(prompt)) + [int(token) for token in prompt] for prompt in prompts]
+    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return torch.tensor(input_ids, device=device), torch.tensor(attention_mask, device=device)
+
+
+def _cut_at_stop(ids: list[int], stop_ids: Collection[int]) -> Completion:
+    for position, token in enumerate(ids):
+        if token in stop_ids:
+            return Completion(ids[: position + 1], truncated=False)
+    return Completion(ids, truncated=True)
+
+
+@contextmanager
+def _decoding(model: Any) -> Iterator[None]:
+    """Without the checkpoint's generation settings, which `generate` would merge into ours."""
+    settings = model.generation_config
+    model.generation_config = GenerationConfig()
+    # With a cache, transformers fails to compute the router's auxiliary loss.
+    if balancing := getattr(model.config, "output_router_logits", False):
+        model.config.output_router_logits = False
+    try:
+        yield
+    finally:
+        if balancing:
+            model.config.output_router_logits = True
+        model.generation_config = settings

@@ -1,0 +1,77 @@
+"""Rows of the data as questions to put to a model, and its answers to a few of them for the report."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from areno.data import Encoder, Prepared, Row, prompt_and_answer
+from areno.inference.generation import generate
+from areno.recipe import Recipe
+
+MOST_TOKENS = 128
+
+
+class Question(NamedTuple):
+    """A row, cut before its last answer."""
+
+    ids: list[int]
+    reference: str | None
+    """The answer that the data gives."""
+    length: int
+    """How many tokens a right answer may take."""
+
+
+def question(row: Row, encoder: Encoder, recipe: Recipe) -> Question:
+    """Plain text is all answer, so its question has no ids."""
+    prompt, answer = prompt_and_answer(row.sequences[0])
+    if not answer:
+        reference = row.fields.get("answer")
+        return Question(prompt, None if reference is None else str(reference), recipe.grpo.max_new_tokens)
+    end = next((place for place, token in enumerate(answer) if token in encoder.stop_ids), len(answer))
+    return Question(prompt, _decode(encoder, answer[:end]), 2 * len(answer))
+
+
+def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -> list[dict[str, Any]]:
+    """The greedy answers to the first `train.samples` eval rows, or to training rows where there are none."""
+    encoder = Encoder(tokenizer, recipe.data.template_options)
+    rows = list(islice(data.eval or data.train, recipe.train.samples))
+    if not rows:
+        return []
+    asked = [question(row, encoder, recipe) for row in rows]
+    asked = [own if own.ids else _opening(row, encoder) for own, row in zip(asked, rows, strict=True)]
+    limit = min(max(own.length for own in asked), MOST_TOKENS, room(model, [own.ids for own in asked]))
+    completions = generate(
+        model, [own.ids for own in asked], stop_ids=encoder.stop_ids, max_new_tokens=max(limit, 1), cuda_graphs=False
+    )
+    return [
+        {
+            "prompt": _readable(own.ids, encoder),
+            "reference": own.reference,
+            "answer": completion.text(tokenizer) + " …" * completion.truncated,
+        }
+        for own, completion in zip(asked, completions, strict=True)
+    ]
+
+
+def room(model: Any, prompts: Sequence[Sequence[int]]) -> int:
+    """How many tokens fit into the model's context after the longest of the prompts."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+    return context - max(map(len, prompts))
+
+
+def _opening(row: Row, encoder: Encoder) -> Question:
+    """The start of a plain text, for the model to go on from."""
+    ids = row.sequences[0].ids.tolist()
+    cut = min(len(ids) // 2, 32)
+    return Question(ids[:cut], _decode(encoder, ids[cut : 2 * cut]), cut)
+
+
+def _readable(ids: list[int], encoder: Encoder) -> str:
+    """The prompt without the frame that the chat template puts around every prompt."""
+    head, _, tail = encoder.render_prompt([{"role": "user", "content": "PROMPT"}]).text.partition("PROMPT")
+    text = _decode(encoder, ids)
+    return text.removeprefix(head).removesuffix(tail) if text.startswith(head) else text
+
+
+def _decode(encoder: Encoder, ids: list[int]) -> str:
+    return encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -1,0 +1,1 @@
+"""From a checkpoint as published to a model that trains, and from a run to the model that it trained."""

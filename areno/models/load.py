@@ -1,0 +1,257 @@
+"""From a recipe to a model: the one that a run starts from, and the one that it ends with."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from transformers.utils import logging as transformers_logging
+
+from areno.compat import keep_four_bit_trainable
+from areno.data import load_tokenizer
+from areno.engine import auto_class
+from areno.errors import InputError
+from areno.models import added_streams
+from areno.models.adapters import add_lora, load_adapter
+from areno.models.precision import chosen_dtype, default_device
+from areno.models.quantize import quantize_fp8
+from areno.recipe import Recipe
+from areno.recipe.schema import Model
+from areno.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+def load_run(
+    run: str | Path, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None, tuned: bool = True
+) -> Any:
+    """See `areno.load`."""
+    folder = RunFolder.open(run)
+    recipe, record = folder.recipe, folder.record
+    if tuned and not folder.final.is_dir():
+        raise InputError(f"{folder.path} has not finished. Go on with `areno train {folder.path}/recipe.yaml --resume`")
+    place = torch.device(device or default_device())
+    dtype = dtype or chosen_dtype(recipe.model, place)
+
+    recipe.model.revision = record["model_revision"] or recipe.model.revision
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        if tuned and not recipe.lora:
+            saved = Model(name=str(folder.final), trust_remote_code=recipe.model.trust_remote_code)
+            model = _pretrained(saved, load_config(saved), dtype, place)
+        else:
+            # Random weights come out the same only where they were first drawn.
+            home = torch.device(record["drawn_on"] or place)
+            if home.type == "cuda" and not torch.cuda.is_available():
+                raise InputError(f"{folder.path} started from random weights, which only a GPU can draw again")
+            model = base_model(recipe, run_tokenizer(folder), dtype, home).to(place)
+            if adapter := str(folder.final) if tuned else recipe.model.adapter:
+                model = with_adapter(model, adapter)
+        model.requires_grad_(False)
+        _complete(model, recipe, str(folder.final) if tuned else None)
+    stop_router_loss(model)
+    return model.eval()
+
+
+def trainable_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """The starting model. Frozen weights are in `dtype`; trainable ones are in float32, so no small update is lost."""
+    model = base_model(recipe, tokenizer, dtype if recipe.lora else torch.float32, device)
+    if recipe.model.adapter:
+        model = with_adapter(model, recipe.model.adapter, trainable=True)
+        if recipe.lora:
+            _check_added_tokens_train(model, recipe.model, tokenizer)
+        else:
+            model = model.merge_and_unload().requires_grad_()
+    elif recipe.lora:
+        model = add_lora(model, **recipe.lora.model_dump(), **_added_token_options(model, recipe.model, tokenizer))
+    _complete(model, recipe)
+
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+    return model.train()
+
+
+def base_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """The model without adapters. It is the same each time, because whatever is new in it is drawn from the seed."""
+    settings, config = recipe.model, load_config(recipe.model)
+    torch.manual_seed(recipe.train.seed)
+    model = (_random if settings.init == "random" else _pretrained)(settings, config, dtype, device)
+    keep_four_bit_trainable(model)
+    _fit_vocabulary(model, settings, len(tokenizer))
+    return model
+
+
+def stop_router_loss(model: Any) -> None:
+    """It is for training only, and transformers' `generate` fails with it on."""
+    config = model.config.get_text_config()
+    if getattr(config, "output_router_logits", False):
+        config.output_router_logits = False
+
+
+def with_adapter(model: Any, adapter: str, *, trainable: bool = False) -> Any:
+    folder = Path(adapter)
+    if folder.is_dir() and not (folder / ADAPTER_WEIGHTS).is_file():  # PEFT would fall back to a pickle
+        raise InputError(f"model.adapter: {adapter} has no {ADAPTER_WEIGHTS}. Give a run's final/, or a PEFT adapter")
+    with _reading("model.adapter", adapter):
+        if not folder.is_dir():
+            folder = Path(snapshot_download(adapter, allow_patterns=["adapter_config.json", ADAPTER_WEIGHTS]))
+        return load_adapter(model, folder, trainable=trainable)
+
+
+def _complete(model: Any, recipe: Recipe, source: str | None = None) -> None:
+    """What has to wait for the adapters: residual streams, with their values from `source` if it has any, and FP8."""
+    settings = recipe.model
+    if settings.hyper_connections:
+        added_streams.add_streams(model, settings.hyper_connections.streams)
+    for folder in (source, settings.adapter, settings.name if settings.init == "pretrained" else None):
+        if folder and Path(folder, added_streams.FILE).is_file():
+            added_streams.load_streams(model, folder)
+            break
+    if settings.quantize == "fp8":
+        quantize_fp8(model)
+
+
+def run_tokenizer(folder: RunFolder) -> Any:
+    """The saved one, if the run has come that far: it needs none of the recipe's files."""
+    recipe = folder.recipe
+    if folder.final.is_dir():
+        recipe.model.tokenizer, recipe.data.chat_template = str(folder.final), None
+    return load_tokenizer(recipe)
+
+
+def load_config(settings: Model) -> Any:
+    changes = dict(settings.config)
+    if settings.init == "random" and (model_type := changes.pop("model_type", None)):
+        if model_type not in CONFIG_MAPPING:
+            raise InputError(f"model.config.model_type: transformers has no model type {model_type!r}")
+        with _reading("model.config", model_type):
+            return AutoConfig.for_model(model_type, **changes)
+    with _reading("model", settings.name):
+        config, unknown = AutoConfig.from_pretrained(
+            settings.name, **_source(settings), return_unused_kwargs=True, **changes
+        )
+    if misspelt := [key for key in changes if key in unknown]:
+        raise InputError(f"model.config: a {config.model_type} config has no `{misspelt[0]}`")
+    return config
+
+
+def _pretrained(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    with _reading("model", settings.name):
+        model, report = auto_class(config).from_pretrained(
+            settings.name,
+            config=config,
+            dtype=dtype,
+            device_map={"": device},
+            quantization_config=_nf4(dtype) if settings.quantize == "nf4" else None,
+            use_safetensors=True,  # no pickle is ever loaded
+            output_loading_info=True,
+            **_source(settings),
+        )
+    if missing := sorted(report["missing_keys"]):
+        log.warning("%s lacks %d weights, such as %s. They start at random", settings.name, len(missing), missing[0])
+    return model
+
+
+def _random(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    # The draws depend on their dtype, so that is fixed. On a GPU it is the one in which a large model fits.
+    drawn_in = torch.bfloat16 if device.type == "cuda" else torch.float32
+    with device:
+        model = auto_class(config).from_config(config, dtype=drawn_in, trust_remote_code=settings.trust_remote_code)
+    if settings.quantize == "nf4":  # transformers quantizes only while it loads
+        return type(model).from_pretrained(
+            None,
+            config=config,
+            state_dict=model.cpu().state_dict(),
+            dtype=dtype,
+            device_map={"": device},
+            quantization_config=_nf4(dtype),
+        )
+    for weight in model.parameters():  # not `model.to`, which would also round the rotary frequencies
+        weight.data = weight.data.to(dtype)
+    return model
+
+
+def _nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
+    if find_spec("bitsandbytes") is None:
+        raise InputError("model.quantize: nf4 needs bitsandbytes. Run `pip install bitsandbytes`")
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+@torch.no_grad()
+def _fit_vocabulary(model: Any, settings: Model, size: int) -> None:
+    """A new token starts as the mean of the old ones, which leaves the model's predictions nearly as they were."""
+    known = model.get_input_embeddings().weight.shape[0]
+    if size > known and size != _own_vocabulary(settings):
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight[known:] = table.weight[:known].mean(0, dtype=torch.float32)
+
+
+def _own_vocabulary(settings: Model) -> int | None:
+    """Some models come with a token or two that they have no embedding for, and are left so."""
+    with suppress(OSError, ValueError):
+        if settings.init == "pretrained":
+            return len(AutoTokenizer.from_pretrained(settings.name, **_source(settings)))
+    return None
+
+
+def _check_added_tokens_train(model: Any, settings: Model, tokenizer: Any) -> None:
+    """An adapter brings its own list of the tokens that it trains."""
+    listed = model.active_peft_config.trainable_token_indices or []
+    trained = next(iter(listed.values())) if isinstance(listed, dict) else listed
+    for token in settings.added_tokens:
+        if tokenizer.convert_tokens_to_ids(token) not in trained:
+            raise InputError(
+                f"model.added_tokens: {settings.adapter} does not train {token!r}. "
+                "Merge it with `areno export`, and add the token to the merged model"
+            )
+
+
+def _added_token_options(model: Any, settings: Model, tokenizer: Any) -> dict[str, Any]:
+    """Has PEFT train the added tokens' rows of the embeddings and of the head."""
+    if not settings.added_tokens:
+        return {}
+    ids = tokenizer.convert_tokens_to_ids(settings.added_tokens)
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [embeddings] if head.weight is embeddings.weight else [embeddings, head]  # PEFT follows a tie itself
+    return {"trainable_token_indices": {name: ids for name, module in model.named_modules() if module in tables}}
+
+
+def _source(settings: Model) -> dict[str, Any]:
+    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+
+
+@contextmanager
+def _reading(key: str, name: str) -> Iterator[None]:
+    """A model that is missing, gated or damaged is the user's to mend."""
+    try:
+        with quiet_transformers():
+            yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"{key}: cannot load {name}: {error}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without transformers' own bars for reading and writing weights, unless someone is there to watch them."""
+    hidden = transformers_logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hidden:
+        transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hidden:
+            transformers_logging.enable_progress_bar()

@@ -1,0 +1,62 @@
+"""What `areno eval` and `areno chat` are pointed at: a run, or any model or adapter."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from areno.data import Encoder, load_tokenizer
+from areno.errors import InputError
+from areno.models.load import base_model, load_run, run_tokenizer, with_adapter
+from areno.models.precision import chosen_dtype, default_device
+from areno.recipe import Recipe, load_recipe
+from areno.runs.folder import RunFolder
+
+
+@dataclass
+class SavedModel:
+    recipe: Recipe
+    run: RunFolder | None
+
+    @classmethod
+    def open(cls, name: str) -> "SavedModel":
+        """`name` is a run folder, a folder with a model or an adapter, or a model's hub id."""
+        path = Path(name)
+        if (path / "run.json").is_file():
+            run = RunFolder.open(path)
+            return cls(run.recipe, run)
+        model = {"name": name}
+        if (adapter := path / "adapter_config.json").is_file():
+            model = {"name": json.loads(adapter.read_bytes())["base_model_name_or_path"], "adapter": name}
+        elif not (path / "config.json").is_file() and _is_local(path):
+            raise InputError(f"there is no run or model at {name}. Give the `output` folder of `areno train`")
+        return cls(load_recipe({"model": model, "data": "none"}), None)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        tokenizer = run_tokenizer(self.run) if self.run else load_tokenizer(self.recipe)
+        return Encoder(tokenizer, self.recipe.data.template_options)
+
+    @property
+    def device(self) -> torch.device:
+        return default_device()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return chosen_dtype(self.recipe.model, self.device)
+
+    def load(self, *, tuned: bool = True) -> Any:
+        """The model, ready to generate. Without `tuned`, the one that the run started from."""
+        if self.run:
+            return load_run(self.run.path, tuned=tuned)
+        model = base_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
+        adapter = self.recipe.model.adapter
+        return (with_adapter(model, adapter) if adapter else model).eval()
+
+
+def _is_local(path: Path) -> bool:
+    """Whether a name is meant as a path. A misspelt run, such as runs/tuend, is not to be asked of the hub."""
+    return path.is_absolute() or not path.parts or len(path.parts) > 2 or Path(path.parts[0]).exists()

@@ -1,0 +1,1 @@
+"""What reinforcement learning needs beside its loss. Imports no torch, so rewards can be checked without it."""

@@ -1,0 +1,148 @@
+"""From a recipe to a model that is ready for its first step: loaded, fused, checked, placed and planned."""
+
+import hashlib
+import logging
+from typing import Any
+
+import torch
+
+from areno import compat
+from areno.data.batch import collate
+from areno.engine import packing_leak, patch, set_checkpointing
+from areno.errors import InputError
+from areno.models.adapters import check_adapters
+from areno.models.context import check_context
+from areno.models.load import trainable_model
+from areno.models.precision import chosen_dtype
+from areno.objectives.objective import Objective
+from areno.recipe import Recipe
+from areno.trainer.distributed import parallel
+from areno.trainer.distributed.devices import Devices
+from areno.trainer.graphs import Shape
+from areno.trainer.learner import Learner
+from areno.trainer.memory import GRAIN, MemoryPlan, filler, plan_memory
+from areno.trainer.optim.guard import Optimizer
+from areno.trainer.schedule import Schedule
+from areno.trainer.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+
+def assemble(
+    recipe: Recipe,
+    tokenizer: Any,
+    objective: Objective,
+    schedule: Schedule,
+    devices: Devices,
+    earlier: dict[str, Any] | None,
+) -> tuple[Learner, Optimizer, dict[str, Any]]:
+    """Gives the learner, its optimiser, and the facts about them for run.json. `earlier` is that of a run to resume."""
+    device, sharded = devices.device, recipe.train.parallel == "fsdp"
+    if sharded and recipe.model.quantize != "none":
+        raise InputError(f"train.parallel: fsdp cannot shard {recipe.model.quantize} weights. Use ddp, or no quantize")
+    dtype = chosen_dtype(recipe.model, device)
+    home = torch.device("cpu") if sharded else device  # a model to be sharded need not fit on one device
+    if earlier and earlier["model_revision"]:  # a branch on the hub may have moved since
+        recipe = recipe.model_copy(deep=True)
+        recipe.model.revision = earlier["model_revision"]
+    model = trainable_model(recipe, tokenizer, dtype, home)
+    objective.prepare(model)
+    check_context(model, recipe, schedule.data.longest)
+    facts = {
+        "device": devices.name,
+        "processes": devices.count,
+        "dtype": str(dtype).removeprefix("torch."),
+        "model_revision": compat.commit_of(model.config),
+        "drawn_on": home.type if recipe.model.init == "random" else None,
+        "frozen_hash": _frozen_hash(model),
+        "parameters": model.num_parameters(),
+        "trainable_parameters": model.num_parameters(only_trainable=True),
+    }
+    if earlier:
+        _check_same_base(earlier, facts, recipe)
+
+    fused = patch(model) if recipe.engine.patch else None
+    log.info("%s", fused or "nothing is fused, because engine.patch is false")
+    facts["patch"] = {"patched": dict(fused.patched if fused else {}), "skipped": dict(fused.skipped if fused else {})}
+    leak = packing_leak(model) if recipe.data.packing else None
+    if leak:
+        log.warning("rows are padded instead of packed: %s", leak)
+
+    scorer = Scorer(model, dtype, summed=objective.summed, temperature=objective.temperature)
+    if not recipe.lora and dtype != torch.float32:
+        # Autocast leaves a lookup alone, and the residual stream would stay in float32 from there on.
+        model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
+    if sharded:
+        parallel.shard(scorer, devices)
+    has_unused_weights = _rehearse(scorer, device)
+    optimizer = Optimizer(model, recipe.train, dtype)
+
+    plan = _earlier_plan(earlier, recipe, facts) or plan_memory(
+        recipe,
+        scorer,
+        schedule,
+        devices,
+        packing=recipe.data.packing and not leak,
+        capturable=bool(fused and fused.capturable),
+    )
+    if recipe.engine.cuda_graphs is True and not plan.cuda_graphs:
+        log.warning(
+            "no CUDA graphs: they need a GPU, a fused model and packing, "
+            "and rule out fsdp, offloaded checkpoints, and checkpoints together with dropout"
+        )
+    set_checkpointing(model, plan.checkpointing)
+    learner = Learner(scorer, tokenizer, devices, plan)
+    if plan.cuda_graphs:
+        learner.capture(filler(min(GRAIN, schedule.data.longest)))
+    elif devices.joined and not sharded:
+        learner.trained = parallel.replicate(scorer, has_unused_weights=has_unused_weights)
+    log.info("%s", _describe(facts, learner.plan))
+    return learner, optimizer, facts
+
+
+def _frozen_hash(model: Any) -> str:
+    """Of a few values from each frozen weight. A checkpoint holds none of those, and counts on them."""
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.is_floating_point()]
+    picks = [weight.flatten()[:: weight.numel() // 61 + 1].float() for weight in frozen]
+    return hashlib.sha256(torch.cat(picks).cpu().numpy().tobytes() if picks else b"").hexdigest()[:16]
+
+
+def _check_same_base(earlier: dict[str, Any], facts: dict[str, Any], recipe: Recipe) -> None:
+    is_random = recipe.model.init == "random"
+    comparable = earlier["dtype"] == facts["dtype"] or is_random  # another dtype rounds the same weights differently
+    if comparable and earlier["frozen_hash"] != facts["frozen_hash"]:
+        cause = f"they were drawn on {earlier['drawn_on']}" if is_random else f"{recipe.model.name} has changed"
+        raise InputError(f"cannot resume: the frozen weights are not those that the run started with; {cause}")
+
+
+def _rehearse(scorer: Scorer, device: torch.device) -> bool:
+    """One short pass, to see that every adapter learns. Gives whether some weight, such as an indexer's, is unused."""
+    scorer(collate([filler(16)], target_count=16).to(device)).logprobs.sum().backward()
+    check_adapters(scorer.model)
+    return any(weight.requires_grad and weight.grad is None for weight in scorer.parameters())
+
+
+def _earlier_plan(earlier: dict[str, Any] | None, recipe: Recipe, facts: dict[str, Any]) -> MemoryPlan | None:
+    """Another plan would add the same numbers in another order, so a resumed run keeps its own if it can."""
+    if not earlier or any(earlier[key] != facts[key] for key in ("device", "processes", "patch")):
+        return None
+    before, now = earlier["recipe"], recipe.model_dump(mode="json")
+    keys = [("train", "micro_batch_tokens"), ("train", "checkpointing"), ("train", "parallel")]
+    keys += [("data", "packing"), ("engine", "cuda_graphs")]
+    if any(before[section][key] != now[section][key] for section, key in keys):
+        return None
+    plan = earlier["plan"]
+    return MemoryPlan(**plan | {"cuda_graphs": tuple(Shape(*shape) for shape in plan["cuda_graphs"])})
+
+
+def _describe(facts: dict[str, Any], plan: MemoryPlan) -> str:
+    devices = f"{facts['processes']} x {facts['device']}" if facts["processes"] > 1 else facts["device"]
+    how = [f"{'packed' if plan.packing else 'padded'} micro-batches of up to {plan.micro_batch_tokens:,} tokens"]
+    if plan.checkpointing:
+        how.append("offloaded checkpointing" if plan.checkpointing == "offload" else "activation checkpointing")
+    if plan.cuda_graphs:
+        how.append(f"{len(plan.cuda_graphs)} CUDA graphs")
+    return (
+        f"training {facts['trainable_parameters']:,} of {facts['parameters']:,} weights "
+        f"on {devices} in {facts['dtype']}: {', '.join(how)}"
+    )

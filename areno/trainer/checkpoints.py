@@ -1,0 +1,79 @@
+"""Saving and restoring a run's state. Every process takes part, and the first one reads and writes the folder."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from areno.errors import InputError
+from areno.runs import atomic, checkpoint
+from areno.runs.folder import RunFolder
+from areno.trainer.distributed.devices import Devices, whole
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder, devices: Devices, keep: int) -> None:
+        self.folder, self.devices, self.keep = folder, devices, keep
+
+    def save(self, step: int, state: dict[str, Tensor]) -> None:
+        """Older checkpoints are pruned only when the new one is whole."""
+        path, digests = self.folder.path / "checkpoints" / f"step-{step}", {}
+        try:
+            for number, names in enumerate(checkpoint.names_by_file(state)):
+                tensors = {name: whole(state[name].detach()).cpu().contiguous() for name in names}
+                digests.update(self.devices.on_main(partial(checkpoint.write_tensors, path, number, tensors)))
+            self.devices.on_main(partial(self._publish, path, step, digests))
+        finally:
+            if self.devices.is_main:
+                atomic.discard(atomic.aside(path))
+
+    def latest(self) -> Path | None:
+        return self.devices.on_main(partial(checkpoint.latest, self.folder))
+
+    def once(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """`compute()`, or its result from an earlier start of this run."""
+        path = self.folder.path / "cache" / f"{name}.safetensors"
+        value = self.devices.on_main(partial(_read_cached, path))
+        if value is None:
+            value = compute()
+            self.devices.on_main(partial(_write_cached, path, value))
+        return value
+
+    def _publish(self, path: Path, step: int, digests: dict[str, str]) -> None:
+        checkpoint.publish(path, step, digests)
+        for old in self.folder.checkpoints[: -self.keep]:
+            atomic.remove(old)
+
+
+@torch.no_grad()
+def restore(path: Path, state: dict[str, Tensor]) -> int:
+    """Copies a checkpoint into the tensors of `state`, and gives its step."""
+    missing = set(state)
+    for name, saved in checkpoint.read_tensors(path):
+        if name not in state or state[name].shape != saved.shape:
+            raise InputError(f"{path} is of another model: this one has no {name} of shape {list(saved.shape)}")
+        target = state[name]
+        if isinstance(target, DTensor):
+            saved = distribute_tensor(saved, target.device_mesh, target.placements, src_data_rank=None)
+        target.copy_(saved)
+        missing.remove(name)
+    if missing:
+        raise InputError(f"{path} is of another model: it has no {min(missing)}")
+    return checkpoint.step_of(path)
+
+
+def _read_cached(path: Path) -> Tensor | None:
+    try:
+        return safetensors.torch.load(path.read_bytes())["value"]
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return None
+
+
+def _write_cached(path: Path, value: Tensor) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with atomic.writing(path) as draft:
+        draft.write_bytes(safetensors.torch.save({"value": value.contiguous()}))

@@ -1,0 +1,77 @@
+"""How several devices hold one model. Each way leaves the mean of the devices' gradients on every device."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from areno import compat
+from areno.trainer.distributed.devices import Devices
+from areno.trainer.scorer import Scorer
+
+
+def shard(scorer: Scorer, devices: Devices) -> None:
+    """FSDP2: each device keeps a part of every weight, and gathers a layer's weights while that layer runs."""
+    if not dist.is_initialized():
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    mesh = init_device_mesh(devices.device.type, (devices.count,))
+    for layer in _layers(scorer.model):
+        fully_shard(layer, mesh=mesh)
+    # The embeddings and the head stay with the root, because the fused loss reads the head's weight from outside it.
+    fully_shard(scorer, mesh=mesh, reshard_after_forward=True)
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """The decoder layers, less those that share a weight: the root holds them."""
+    names = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    stack: Iterable[nn.Module] = max(
+        (module for module in model.modules() if isinstance(module, nn.ModuleList)),
+        key=lambda layers: sum(weight.numel() for weight in layers.parameters()),
+        default=[],
+    )
+    return [layer for layer in stack if all(names[weight] == 1 for weight in layer.parameters())]
+
+
+@contextmanager
+def unsharded(scorer: Scorer) -> Iterator[None]:
+    """Whole weights on every device, so that each can run as many forward passes as it likes."""
+    modules = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
+    for module in modules:
+        module.set_reshard_after_forward(False, recurse=False)
+        module.unshard()
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.set_reshard_after_forward(True, recurse=False)
+            module.reshard()
+
+
+def replicate(scorer: Scorer, *, has_unused_weights: bool) -> DistributedDataParallel:
+    """DDP: a copy of the model on each device. The copies are equal already, having been made from one seed."""
+    return DistributedDataParallel(
+        scorer,
+        init_sync=False,
+        gradient_as_bucket_view=True,
+        find_unused_parameters=has_unused_weights,
+        **compat.ddp_without_buffers(),
+    )
+
+
+def holding_gradients(module: nn.Module, hold: bool) -> AbstractContextManager[None]:
+    """DDP need exchange gradients only after a step's last micro-batch."""
+    return module.no_sync() if hold and isinstance(module, DistributedDataParallel) else nullcontext()
+
+
+def average_gradients(scorer: Scorer, devices: Devices) -> None:
+    """What DDP's hooks would do, had the backward pass not been a CUDA graph."""
+    gradients = [weight.grad for weight in scorer.parameters() if weight.grad is not None]
+    mean = devices.sum(torch.cat([gradient.flatten() for gradient in gradients])).div_(devices.count)
+    parts = mean.split([gradient.numel() for gradient in gradients])
+    compat.foreach_copy_(gradients, [part.view_as(gradient) for part, gradient in zip(parts, gradients, strict=True)])

@@ -1,0 +1,123 @@
+"""The forward and the backward pass as CUDA graphs, for a few fixed shapes.
+
+A small step is thousands of short kernels, and launching them takes longer than running them. A graph launches them
+all at once. The two passes are separate graphs, so that the objective runs between them as ordinary code.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from areno import compat
+from areno.data import Row
+from areno.data.batch import Batch, collate
+from areno.engine import Scores
+from areno.trainer.scorer import Scorer
+
+T = TypeVar("T")
+
+GRADIENT_BYTES_AT_ONCE = 2**28
+
+
+class Shape(NamedTuple):
+    """What a packed micro-batch is padded to."""
+
+    tokens: int
+    targets: int
+
+    def holds(self, other: "Shape") -> bool:
+        return self.tokens >= other.tokens and self.targets >= other.targets
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Shape":
+        return cls(sum(row.token_count for row in rows), sum(row.target_count for row in rows))
+
+
+class Graphs:
+    """A graph for training at each shape, and one for evaluation at the largest.
+
+    Only one runs at a time, so they share a pool of memory, and together take little more than the largest.
+    The weights' gradients must exist: a replay adds to them. So does capturing, which also changes the scorer's mode.
+    """
+
+    def __init__(self, scorer: Scorer, shapes: Sequence[Shape], filler: Row, device: torch.device) -> None:
+        def blank(shape: Shape) -> Batch:
+            return collate([filler], length=shape.tokens, target_count=shape.targets).to(device)
+
+        self._pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        largest = max(shapes)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            # Compiling kernels and making workspaces cannot be captured, so each mode first runs for real.
+            with torch.no_grad():
+                scorer.eval()(blank(largest))
+            scorer.train()(blank(largest)).logprobs.sum().backward()
+            torch.cuda.empty_cache()
+
+            # Largest first: the others then fit into the blocks that it leaves in the pool.
+            self._training = {shape: _Graph(scorer, blank(shape), self._pool) for shape in sorted(shapes, reverse=True)}
+            with torch.no_grad():
+                self._evaluation = {largest: _Graph(scorer.eval(), blank(largest), self._pool)}
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def score(self, rows: Sequence[Row], training: bool) -> tuple[Batch, Scores] | None:
+        """Replays the smallest graph that holds the rows, if any does. Call backward before calling this again."""
+        graphs, needed = self._training if training else self._evaluation, Shape.of(rows)
+        shape = min((shape for shape in graphs if shape.holds(needed)), default=None)
+        if shape is None:
+            return None
+        batch = collate(rows, length=shape.tokens, target_count=shape.targets).to(graphs[shape].output.device)
+        return batch, graphs[shape](batch)
+
+
+class _Graph:
+    """Reads `batch` and writes `output`; then, in training, reads `upstream` and adds to the weights' gradients."""
+
+    def __init__(self, scorer: Scorer, batch: Batch, pool: Any) -> None:
+        def forward() -> Tensor:
+            logprobs, auxiliary_loss = scorer(batch)
+            self.has_auxiliary_loss = auxiliary_loss is not None
+            return logprobs if auxiliary_loss is None else torch.cat([logprobs, auxiliary_loss.view(1)])
+
+        self.batch = batch
+        self.forward, output = _capture(forward, pool)
+        self.output, self.upstream = output.detach(), torch.zeros_like(output)
+        self.backward = None
+        if scorer.training:
+            self.backward, _ = _capture(lambda: _add_gradients(scorer, output, self.upstream), pool)
+
+    def __call__(self, batch: Batch) -> Scores:
+        for name in ("input_ids", "position_ids", "rows", "targets"):
+            getattr(self.batch, name).copy_(getattr(batch, name))
+        self.forward.replay()
+        output = self.output.clone()  # the next graph may use this memory
+        if self.backward is not None:
+            output.requires_grad_().register_hook(self._replay_backward)
+        return Scores(output[:-1], output[-1]) if self.has_auxiliary_loss else Scores(output, None)
+
+    def _replay_backward(self, gradient: Tensor) -> None:
+        assert self.backward is not None
+        self.upstream.copy_(gradient)
+        self.backward.replay()
+
+
+def _add_gradients(scorer: Scorer, output: Tensor, upstream: Tensor) -> None:
+    """`output.backward(upstream)`. Adapters are hundreds of small matrices, so theirs are added in a few kernels."""
+    weights = [weight for weight in scorer.parameters() if weight.requires_grad]
+    if sum(weight.nbytes for weight in weights) > GRADIENT_BYTES_AT_ONCE:
+        output.backward(upstream)
+        return
+    gradients = torch.autograd.grad(output, weights, upstream, materialize_grads=True)
+    compat.foreach_add_([weight.grad for weight in weights], gradients)
+
+
+def _capture(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Like `torch.cuda.graph`, which would also empty the allocator's cache for each capture."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog thread goes on polling
+    try:
+        return graph, work()
+    finally:
+        graph.capture_end()

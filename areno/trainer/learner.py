@@ -1,0 +1,162 @@
+"""The model in training, on its devices: rows in, log-probabilities out, a micro-batch at a time."""
+
+import gc
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from areno.data import Row, balance, micro_batches
+from areno.data.batch import Batch, collate
+from areno.engine import Scores, set_checkpointing
+from areno.errors import RunStoppedError
+from areno.models.precision import autocast
+from areno.trainer.distributed import parallel
+from areno.trainer.distributed.devices import Devices
+from areno.trainer.graphs import Graphs
+from areno.trainer.memory import MemoryPlan
+from areno.trainer.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Pass(NamedTuple):
+    """One micro-batch, after its forward pass."""
+
+    rows: list[Row]
+    batch: Batch
+    scores: Scores
+    counts: bool
+    """False for a stand-in, which a device with nothing to do runs to keep in step with the others."""
+
+
+class Learner:
+    """Objectives see a part of it, which `areno.objectives.objective.Policy` describes."""
+
+    def __init__(self, scorer: Scorer, tokenizer: Any, devices: Devices, plan: MemoryPlan) -> None:
+        self.scorer, self.model, self.tokenizer = scorer, scorer.model, tokenizer
+        self.devices, self.plan = devices, plan
+        self.trained: nn.Module = scorer
+        """What a training pass calls: the scorer, or DDP around it."""
+        self.graphs: Graphs | None = None
+
+    def capture(self, filler: Row) -> None:
+        """Records the plan's CUDA graphs on a made-up row, or gives them up if they do not fit."""
+
+        def record() -> None:
+            shapes = self.plan.cuda_graphs
+            self.graphs = Graphs(self.scorer, shapes, filler, self.devices.device) if shapes else None
+
+        self.within_memory(record, [filler])
+        self.scorer.train()
+
+    def passes(self, rows: Sequence[Row]) -> Iterator[Pass]:
+        """Runs this device's share of the rows. In training, call backward on each pass before taking the next."""
+        training = self.scorer.training
+        shares = [self._split(share) for share in balance(rows, self.devices.count)]
+        own = shares[self.devices.rank]
+        # FSDP communicates in every pass, and DDP in the last one.
+        needed = max(map(len, shares)) if isinstance(self.scorer, FSDPModule) else max(len(own), 1)
+        stand_ins = [[min(rows, key=lambda row: row.token_count)]] * (needed - len(own))
+        for number, group in enumerate(own + stand_ins):
+            with parallel.holding_gradients(self.trained, training and number < needed - 1):
+                yield Pass(group, *self._forward(group), counts=number < len(own))
+        if training and self.graphs and self.devices.joined:
+            parallel.average_gradients(self.scorer, self.devices)
+
+    def logprobs(self, rows: Sequence[Row]) -> list[list[Tensor]]:
+        if not rows:
+            return []
+        places: dict[int, int] = {id(row): place for place, row in enumerate(rows)}
+
+        def own_share() -> dict[int, list[Tensor]]:
+            found: dict[int, list[Tensor]] = {}
+            with self.evaluating():
+                scored = [(done.rows, done.scores.logprobs) for done in self.passes(rows) if done.counts]
+            for group, logprobs in scored:
+                sizes = [sequence.target_count for row in group for sequence in row.sequences]
+                parts = iter(logprobs[: sum(sizes)].cpu().split(sizes))
+                found |= {places[id(row)]: [next(parts).clone() for _ in row.sequences] for row in group}
+            return found
+
+        own = self.within_memory(own_share, rows)
+        found = {place: value for share in self.devices.each(lambda: own) for place, value in share.items()}
+        return [found[places[id(row)]] for row in rows]
+
+    def spread(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+        count = self.devices.count
+        own = items[self.devices.rank :: count]
+        shares = self.devices.each(lambda: work(own) if own else [])
+        return [shares[place % count][place // count] for place in range(len(items))]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.scorer.training
+        self.scorer.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.scorer.train(was_training)
+
+    @contextmanager
+    def generating(self) -> Iterator[Any]:
+        with self.evaluating(), parallel.unsharded(self.scorer), autocast(self.devices.device, self.scorer.dtype):
+            yield self.model
+
+    def within_memory(self, work: Callable[[], T], rows: Sequence[Row]) -> T:
+        """`work()`, which passes `rows` through the model, tried again on a leaner plan while memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if self.devices.joined or isinstance(self.scorer, FSDPModule):  # an exchange cannot be taken back
+                    log.error("out of memory; lower train.micro_batch_tokens or set train.checkpointing, and resume")
+                    raise
+                self._economise(max(rows, key=lambda row: row.token_count), error)
+            gc.collect()  # only here, past the `except`, has the traceback let go of the activations
+            torch.cuda.empty_cache()
+
+    def _economise(self, longest: Row, error: Exception) -> None:
+        plan = self.plan
+        if plan.cuda_graphs:
+            self.plan, self.graphs, change = replace(plan, cuda_graphs=()), None, "without CUDA graphs"
+        elif plan.micro_batch_tokens > longest.token_count:
+            tokens = max(plan.micro_batch_tokens // 2, longest.token_count)
+            self.plan, change = replace(plan, micro_batch_tokens=tokens), f"with micro-batches of {tokens} tokens"
+        elif plan.checkpointing != "offload":
+            self.plan = replace(plan, checkpointing="offload" if plan.checkpointing else True)
+            set_checkpointing(self.model, self.plan.checkpointing)
+            change = f"with checkpointing: {str(self.plan.checkpointing).lower()}"
+        else:
+            raise RunStoppedError(
+                f"out of memory on {longest.where} alone, a row of {longest.token_count} tokens. "
+                "A lower data.max_length, or model.quantize: nf4, would need less"
+            ) from error
+        log.warning("out of memory; trying again %s", change)
+
+    def _split(self, rows: Sequence[Row]) -> list[list[Row]]:
+        return micro_batches(rows, self.plan.micro_batch_tokens, packing=self.plan.packing)
+
+    def _forward(self, rows: list[Row]) -> tuple[Batch, Scores]:
+        training = self.scorer.training
+        if self.graphs and (replayed := self.graphs.score(rows, training)):
+            return replayed
+        batch = collate(rows, packing=self.plan.packing).to(self.devices.device)
+        return batch, (self.trained if training else self.scorer)(batch)
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """The allocators of the CPU and of Apple's GPUs have no class for it."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search("can't allocate|out of memory", str(error)))

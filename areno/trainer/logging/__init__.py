@@ -1,0 +1,1 @@
+"""What a run tells while it trains: the journal makes the records, and listeners take them."""

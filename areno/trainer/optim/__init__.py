@@ -1,0 +1,1 @@
+"""The update of the weights: an optimiser of `torch.optim`, under one guard."""

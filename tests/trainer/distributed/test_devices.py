@@ -1,0 +1,97 @@
+"""Several CPU processes over gloo give what one gives."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import pytest
+
+from tests import tiny
+from tests.trainer import faults
+from tests.trainer.runs import (
+    LOOPBACK,
+    ON_ONE_CORE,
+    Command,
+    assert_identical,
+    assert_same_result,
+    finish,
+    recipe_file,
+    record,
+)
+
+# Five rows a step are uneven between two processes, and so are their micro-batches. The epoch's last step has one row,
+# so the other process has no trained token then.
+TRAIN = {"steps": 5, "batch_size": 5, "micro_batch_tokens": 60, "lr": 1e-3, "save_every": 2, "samples": 1}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("devices")
+    tiny.model_folder(folder / "model", tie_word_embeddings=True)
+    tiny.write_jsonl(folder / "train.jsonl", tiny.conversations(16))
+    finish("train", recipe_file(folder, "lora", train=TRAIN))
+    finish("train", recipe_file(folder, "all", train=TRAIN, lora=False))
+    return folder
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("trained", ["lora", "all"])
+def test_two_processes_give_the_result_of_one(folder, tmp_path, parallel, trained):
+    command = ["train", folder / f"{trained}.yaml", f"train.parallel={parallel}"]
+    printed = finish(*command, f"output={tmp_path / 'two'}", ranks=2)
+    assert printed.count("on 2 x cpu") == 1
+    assert "Warning" not in printed
+    assert_same_result(tmp_path / "two", folder / trained)
+
+    killed = [*command, f"output={tmp_path / 'killed'}"]
+    status, _ = Command(*killed, ranks=2, prepare=partial(faults.signal_after_step, 4, signal.SIGKILL)).wait()
+    assert status == -signal.SIGKILL
+    assert "resuming after step 2" in finish(*killed, "--resume", ranks=2)
+    assert_identical(tmp_path / "killed", tmp_path / "two")
+
+
+def test_ddp_with_weights_that_no_pass_uses(tmp_path):
+    tiny.model_folder(tmp_path / "model", "gpt2", add_cross_attention=True, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    recipe = recipe_file(tmp_path, lora=False, train={"optimizer": "sgd", "steps": 2})
+    finish("train", recipe)
+    finish("train", recipe, f"output={tmp_path / 'two'}", ranks=2)
+    assert_same_result(tmp_path / "two", tmp_path / "run")
+
+
+def test_a_checkpoint_resumes_at_another_world_size(folder, tmp_path):
+    command = ["train", folder / "all.yaml", f"output={tmp_path}", "--resume"]
+    for step, ranks, parallel in [(1, 2, "fsdp"), (2, 1, "ddp"), (3, 3, "fsdp")]:
+        stop = partial(faults.signal_after_step, step, signal.SIGTERM, only_rank=ranks - 1)
+        _, printed = Command(*command, f"train.parallel={parallel}", ranks=ranks, prepare=stop).wait()
+        assert printed.count(f"stopped after step {step}") == 1, printed
+    finish(*command, ranks=2)
+    assert_same_result(tmp_path, folder / "all")
+
+
+def test_a_mistake_is_told_once(folder):
+    status, printed = Command("train", folder / "lora.yaml", ranks=2).wait()
+    assert (status, printed.count("already holds a run")) == (2, 1)
+
+
+def test_the_launcher_and_torchrun(folder, tmp_path):
+    """`--devices` starts the run, and takes its processes along when it is killed. torchrun finishes the run."""
+    environment = os.environ | ON_ONE_CORE | {"GLOO_SOCKET_IFNAME": LOOPBACK}
+    arguments = ["-m", "areno", "train", folder / "lora.yaml", "train.steps=40"]
+    finish(*arguments[2:], f"output={tmp_path / 'unbroken'}", ranks=2)
+
+    run = tmp_path / "run"
+    with subprocess.Popen([sys.executable, *arguments, f"output={run}", "--devices", "2"], env=environment) as launcher:
+        while launcher.poll() is None and not list(run.glob("checkpoints/step-*")):
+            time.sleep(0.02)
+        launcher.kill()
+    time.sleep(0.5)
+    assert (record(run)["processes"], record(run)["status"]) == (2, "running")
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    subprocess.run(
+        [*torchrun, "--nproc-per-node=2", *arguments, f"output={run}", "--resume"], env=environment, check=True
+    )
+    assert_identical(run, tmp_path / "unbroken")

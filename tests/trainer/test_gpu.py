@@ -1,0 +1,137 @@
+"""What only a GPU has: graphs, a host that runs ahead, and a limit on memory."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import areno
+from areno.trainer import loop, memory
+from areno.trainer.distributed.launch import STORE
+from areno.trainer.logging.journal import Journal
+from tests import tiny
+from tests.trainer.runs import LOOPBACK, record
+
+pytestmark = pytest.mark.gpu
+
+WIDE = {"hidden_size": 128, "intermediate_size": 256}
+
+
+def train(folder, name, model=None, **sections):
+    if not (folder / "model").exists():
+        tiny.model_folder(folder / "model", **WIDE)
+    settings = {"steps": 8, "batch_size": 8, "lr": 1e-3, "eval_every": 4} | sections.pop("train", {})
+    model = {"dtype": "bfloat16"} | (model or {})
+    return areno.train(tiny.recipe(folder, model=model, train=settings, output=str(folder / name), **sections))
+
+
+def plan(run):
+    return record(run)["plan"]
+
+
+def assert_same_curves(run, other, rel):
+    for key in ("loss", "eval_loss", "grad_norm"):
+        assert tiny.metrics(run, key) == pytest.approx(
+            tiny.metrics(other, key), rel=rel * (10 if key == "grad_norm" else 1)
+        )
+
+
+@pytest.mark.parametrize("lora", [{}, False], ids=["lora", "all"])
+def test_graphs_train_as_stock_transformers_does(tmp_path, lora):
+    graphs = train(tmp_path, "graphs", lora=lora, train={"micro_batch_tokens": 128, "samples": 1})
+    assert len(plan(graphs)["cuda_graphs"]) > 1
+    assert_same_curves(graphs, train(tmp_path, "stock", lora=lora, engine={"patch": False}), rel=3e-3)
+
+
+@pytest.mark.parametrize("model", [{}, {"quantize": "nf4"}, {"hyper_connections": {"streams": 2}}], ids=str)
+def test_graphs_recompute_checkpointed_layers(tmp_path, model):
+    if "quantize" in model:
+        pytest.importorskip("bitsandbytes")
+    graphs = train(tmp_path, "graphs", model, train={"checkpointing": True})
+    assert plan(graphs)["cuda_graphs"]
+    assert_same_curves(graphs, train(tmp_path, "eager", model, engine={"cuda_graphs": False}), rel=3e-3)
+
+
+def test_checkpointed_layers_with_dropout_take_no_graphs(tmp_path, caplog):
+    run = train(tmp_path, "run", lora={"dropout": 0.2}, train={"checkpointing": True}, engine={"cuda_graphs": True})
+    assert not plan(run)["cuda_graphs"]
+    assert "checkpoints together with dropout" in caplog.text
+
+
+@pytest.mark.parametrize(("room", "halved"), [(1.6, False), (1.2, True)])
+def test_a_micro_batch_is_halved_to_make_room_for_graphs(tmp_path, monkeypatch, room, halved):
+    monkeypatch.setattr(memory, "FEWEST_TOKENS", 64)
+    tokens = plan(train(tmp_path, "free", train={"steps": 1}))["micro_batch_tokens"]
+    monkeypatch.setattr(memory, "_try_out", lambda scorer, plan, *_: plan.micro_batch_tokens)
+    monkeypatch.setattr(memory, "_free_bytes", lambda: room * tokens / memory.HEADROOM)
+    chosen = plan(train(tmp_path, "tight", train={"steps": 1}))
+    assert chosen["cuda_graphs"]
+    assert (chosen["micro_batch_tokens"] < tokens) == halved
+
+
+def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch):
+    def add_step(journal, step, *arguments, original=Journal.add_step):
+        torch.cuda.set_sync_debug_mode("default")  # it reads the step before
+        original(journal, step, *arguments)
+        torch.cuda.set_sync_debug_mode("error" if step < 8 else "default")
+
+    monkeypatch.setattr(Journal, "add_step", add_step)
+    try:
+        for graphs in (True, False):
+            run = train(tmp_path, f"run-{graphs}", train={"eval_every": 0}, engine={"cuda_graphs": graphs})
+            assert len(tiny.metrics(run)) == 8
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_resuming_under_graphs_and_dropout_is_exact(tmp_path):
+    run = train(tmp_path, "run", lora={"dropout": 0.2}, train={"save_every": 3})
+    assert plan(run)["cuda_graphs"]
+    unbroken = load_file(run / "final/adapter_model.safetensors")
+    shutil.rmtree(run / "final")
+    areno.train(run / "recipe.yaml", resume=True)
+    torch.testing.assert_close(load_file(run / "final/adapter_model.safetensors"), unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lora", [{}, False], ids=["lora", "all"])
+def test_fsdp_on_one_device(tmp_path, lora):
+    sharded = train(tmp_path, "fsdp", lora=lora, train={"parallel": "fsdp", "samples": 1})
+    assert_same_curves(sharded, train(tmp_path, "plain", lora=lora), rel=3e-3)
+
+
+def test_a_group_of_one_over_nccl(tmp_path):
+    plain = train(tmp_path, "plain")
+    ways = {"ddp": "engine.cuda_graphs=false", "graphs": "engine.cuda_graphs=true", "fsdp": "train.parallel=fsdp"}
+    script = "import areno\nfrom areno.recipe import load_recipe\n" + "".join(
+        f"areno.train(load_recipe('plain/recipe.yaml', ['output={name}', '{way}', 'train.save_every=4']))\n"
+        for name, way in ways.items()
+    )
+    group = {STORE: str(tmp_path / "store"), "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    group |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | group, check=True)
+    for name in ways:
+        assert_same_curves(tmp_path / name, plain, rel=3e-3)
+
+
+def test_float16_follows_bfloat16(tmp_path):
+    assert_same_curves(train(tmp_path, "half", model={"dtype": "float16"}), train(tmp_path, "plain"), rel=5e-3)
+
+
+def test_a_step_that_really_runs_out_of_memory_is_tried_again(tmp_path, monkeypatch, caplog):
+    expected = train(tmp_path, "plain")
+
+    def accumulate(policy, *arguments, original=loop.accumulate):
+        means = original(policy, *arguments)
+        if policy.plan.micro_batch_tokens > 128:
+            torch.empty(2**40, device="cuda")
+        return means
+
+    monkeypatch.setattr(loop, "accumulate", accumulate)
+    run = train(tmp_path, "short")
+    assert "without CUDA graphs" in caplog.text
+    assert plan(run)["micro_batch_tokens"] <= 128
+    assert_same_curves(run, expected, rel=3e-3)
