@@ -7,18 +7,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from areno.api import load, train
-from areno.errors import InputError
+from areno.errors import InputError, RunStoppedError
 from areno.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from areno import ops
-    from areno.engine import Patch, Plugin, patch
+    from areno.engine import Needs, Patch, Plugin, patch
     from areno.models.conformance import check_plugin
+    from areno.objectives.objective import Objective
     from areno.recipe import Recipe
 
-__all__ = ["InputError", "Patch", "Plugin", "Recipe", "check_plugin", "load", "ops", "patch", "train"]
+__all__ = [
+    "InputError",
+    "Needs",
+    "Objective",
+    "Patch",
+    "Plugin",
+    "Recipe",
+    "RunStoppedError",
+    "check_plugin",
+    "load",
+    "ops",
+    "patch",
+    "train",
+]
 
 _HOMES = {
+    "Needs": "areno.engine",
+    "Objective": "areno.objectives.objective",
     "Patch": "areno.engine",
     "Plugin": "areno.engine",
     "Recipe": "areno.recipe",

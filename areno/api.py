@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
+
+from areno.errors import InputError
+from areno.notices import showing_notices
 
 if TYPE_CHECKING:
     import torch
@@ -12,26 +18,59 @@ if TYPE_CHECKING:
     from areno.recipe import Recipe
 
 
-def train(recipe: str | Path | Mapping[str, Any] | Recipe, *, resume: bool = False, overwrite: bool = False) -> Path:
+def train(
+    recipe: str | Path | Mapping[str, Any] | Recipe,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    train_data: Iterable[Mapping[str, Any]] | None = None,
+    eval_data: Iterable[Mapping[str, Any]] | None = None,
+    rewards: Iterable[Callable[[str, Mapping[str, Any]], float]] = (),
+    callbacks: Iterable[Callable[[dict[str, Any]], object]] = (),
+) -> Path:
     """Trains as the recipe says, and returns the run folder.
 
     Args:
         recipe: A YAML file, a bundled recipe's name, a mapping with the same keys, or a `Recipe`.
         resume: Go on from the run's last checkpoint, or from the start if it has none.
         overwrite: Replace a run that is already in the folder.
+        train_data: Rows in place of `data.train`: dicts, a `datasets.Dataset` or a pandas DataFrame, in any layout
+            that a file may have. The run folder keeps a copy.
+        eval_data: The same, in place of `data.eval`.
+        rewards: Functions `f(completion, row)` that give a number, beside or in place of `grpo.rewards`.
+        callbacks: Functions that each get every record of metrics.jsonl, as a dict. One that returns True ends the run
+            as finished, with the weights of that record's step.
 
     Raises:
-        InputError: The recipe, the data or the run folder is wrong. Nothing was trained.
+        InputError: The recipe, the data or the run folder is wrong.
         RunStoppedError: The run ended early: on a signal, a full disk, or a loss that stays non-finite.
+
+    Example:
+        run = areno.train(
+            {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "train": {"steps": 20}, "output": "runs/capitals"},
+            train_data=[{"prompt": "France", "response": "Paris"}, {"prompt": "Peru", "response": "Lima"}],
+            callbacks=[lambda record: record.get("loss", 1) < 0.05],
+        )
     """
-    from areno.recipe import load_recipe
+    from areno.data.readers.memory import write_rows
+    from areno.recipe.from_python import load_with
 
-    checked = load_recipe(recipe)  # before the slow imports, so that a mistake shows at once
+    given = {split: rows for split, rows in (("train", train_data), ("eval", eval_data)) if rows is not None}
+    callbacks = _functions(callbacks, "callbacks")
+    # A program that has set up logging gets areno's notices in its own way.
+    notices = nullcontext() if logging.getLogger("areno").hasHandlers() else showing_notices()
+    with notices, TemporaryDirectory() if given else nullcontext("") as scratch:
+        drafts = {split: Path(scratch, f"{split}.jsonl") for split in given}
+        checked = load_with(recipe, drafts, _functions(rewards, "rewards"))
+        for split, rows in given.items():
+            write_rows(rows, f"{split}_data", drafts[split])
 
-    from areno.evaluation.report import write_report
-    from areno.trainer.run import run
+        # The slow imports come last, so that a mistake shows at once.
+        from areno.evaluation.report import write_report
+        from areno.trainer.run import Hooks, run
 
-    return run(checked, resume=resume, overwrite=overwrite, report=write_report)
+        hooks = Hooks(callbacks, on_close=lambda folder: write_report([folder], folder / "report.html"))
+        return run(checked, hooks, resume=resume, overwrite=overwrite)
 
 
 def load(
@@ -44,7 +83,22 @@ def load(
         dtype: The default is the recipe's.
         device: The default is the accelerator, if there is one.
         tuned: False gives the model that the run started from.
+
+    Example:
+        model, tokenizer = areno.load("runs/capitals"), AutoTokenizer.from_pretrained("runs/capitals/final")
+        messages = [{"role": "user", "content": "Peru"}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        print(tokenizer.decode(model.generate(**inputs.to(model.device), max_new_tokens=8)[0]))
     """
     from areno.models.load import load_run
 
     return load_run(run, dtype=dtype, device=device, tuned=tuned)
+
+
+def _functions(given: Any, argument: str) -> list[Callable[..., Any]]:
+    """A single one may go without its list, as in a recipe."""
+    functions = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for function in functions:
+        if not callable(function):
+            raise InputError(f"{argument}: expected functions, got {function!r:.60}.")
+    return functions

@@ -32,6 +32,21 @@ def scaled_mm(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tenso
     return torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
+def can_skip_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `step_on_device` takes it. The fused optimisers say so in this way to `torch.amp.GradScaler`."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def step_on_device(optimizer: Any, *, divisor: Tensor, skip: Tensor) -> None:
+    """A step whose kernel divides the gradients, and does nothing if `skip` is true. The host reads neither scalar.
+
+    `GradScaler` passes them in the same two attributes, but it would go through all the gradients once more first.
+    """
+    optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()
+    optimizer.step()
+    del optimizer.grad_scale, optimizer.found_inf
+
+
 def has_hooks(module: nn.Module) -> bool:
     """torch lets one add a hook, but not ask whether there is one."""
     return bool(

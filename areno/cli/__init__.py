@@ -4,7 +4,6 @@ Each command is the function `NAME` in `areno/cli/NAME.py`. It imports torch and
 `areno --help` answers at once.
 """
 
-import logging
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -12,6 +11,7 @@ from typing import Annotated
 import typer
 
 from areno.errors import InputError
+from areno.notices import showing_notices
 from areno.version import __version__
 
 # In the order that `areno --help` shows them.
@@ -49,25 +49,11 @@ for _name in COMMANDS:
     app.command(_name)(getattr(import_module(f"areno.cli.{_name}"), _name))
 
 
-class _Notices(logging.Handler):
-    """Writes to the `sys.stderr` of the moment, which a progress bar replaces to keep notices above itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr)
-
-
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 when done, 2 when the user's input is wrong, 1 for anything else."""
-    log, notices = logging.getLogger("areno"), _Notices()
-    level = log.level
-    log.setLevel(logging.INFO)
-    log.addHandler(notices)
     try:
-        app(arguments, prog_name="areno")
+        with showing_notices():
+            app(arguments, prog_name="areno")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    finally:
-        log.removeHandler(notices)
-        log.setLevel(level)

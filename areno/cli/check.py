@@ -11,6 +11,7 @@ from areno.errors import InputError
 if TYPE_CHECKING:
     from areno.data import Prepared
     from areno.recipe import Recipe
+    from areno.recipe.methods import RowForm
 
 
 def check(
@@ -25,18 +26,19 @@ def check(
     from areno.data import load_tokenizer, prepare
     from areno.data.display import describe
     from areno.data.dump import dump_rows
-    from areno.recipe import load_recipe
-    from areno.rl.rewards import Rewards
+    from areno.recipe import load_recipe, method_of
 
     checked = load_recipe(recipe, overrides or [])
     if dump:
         _protect_inputs(dump, recipe, checked)
-    tokenizer = load_tokenizer(checked)
+    tokenizer, method = load_tokenizer(checked), method_of(checked)
     data = prepare(checked, tokenizer, quiet=True)
-    if checked.method == "grpo":
-        Rewards(checked.grpo.rewards).check_all(data)
 
-    _show_rows(data, tokenizer, show, checked.method)
+    from areno.objectives.objective import objective_for
+
+    objective_for(checked).check(data)
+
+    _show_rows(data, tokenizer, show, method.rows)
     _section(f"Train: {len(data.train):,} rows", describe(data.summary["train"]))
     if data.eval:
         seen = "{rows:,} rows are also in train; {prompts:,} share their first question with a train row"
@@ -51,20 +53,19 @@ def check(
 def _protect_inputs(dump: Path, source: str, recipe: "Recipe") -> None:
     from areno.data.readers import files_of
 
-    sources = recipe.data.train + (recipe.data.eval if isinstance(recipe.data.eval, list) else [])
-    inputs = [Path(source), *(file for source in sources for file in files_of(source))]
+    inputs = [Path(source), *(file for source in recipe.sources for file in files_of(source))]
     if dump.exists() and any(file.exists() and dump.samefile(file) for file in inputs):
         raise InputError(f"--dump {dump} would overwrite the recipe or its data. Name another file.")
 
 
-def _show_rows(data: "Prepared", tokenizer: Any, count: int, method: str) -> None:
+def _show_rows(data: "Prepared", tokenizer: Any, count: int, form: "RowForm") -> None:
     from areno.data.display import CLOSE, OPEN, highlighted, nearby, printable
 
-    titles = {"sft": [""], "dpo": [", chosen"], "grpo": [", prompt"]}[method] + [", rejected"]
-    legend = "" if method == "grpo" else f", {OPEN}trained{CLOSE} in brackets"
+    titles = ["" if kind == "conversation" else f", {kind}" for kind in form.sequences]
+    legend = f", {OPEN}trained{CLOSE} in brackets" if form.has_answers else ""
     for index in range(min(count, len(data.train))):
         row = data.train[index]
-        for title, sequence in zip(titles, row.sequences, strict=False):
+        for title, sequence in zip(titles, row.sequences, strict=True):
             _print(printable(f"{nearby(row.where)}{title}: {len(sequence):,} tokens{legend}"), "bold")
             _print(highlighted(sequence, tokenizer) + "\n")
 

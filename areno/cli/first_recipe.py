@@ -7,7 +7,7 @@ from pathlib import Path
 
 from areno.data import Dataset, load_tokenizer, prepare, samples
 from areno.models.load import load_config
-from areno.recipe import Recipe, load_recipe
+from areno.recipe import Recipe, load_recipe, method_of
 from areno.recipe.keys import SCHEMA_FILE
 from areno.trainer.estimate import Estimate, estimate_run, gigabytes
 
@@ -37,7 +37,7 @@ def first_recipe(start: Recipe, path: Path) -> str:
         (f"# yaml-language-server: $schema={SCHEMA_FILE.as_uri()}", ""),
         (f"# {_about_memory(memory)}", ""),
         *_model_lines(recipe, folder),
-        (f"method: {method}", "the data holds preference pairs" if method == "dpo" else "learn from examples"),
+        (f"method: {method}", method_of(recipe).purpose),
         *_data_lines(recipe, rows, folder),
         ("lora: {rank: 16, alpha: 32}", "`lora: false` trains all weights"),
         *_train_lines(recipe, len(rows)),
@@ -74,7 +74,7 @@ def _data_lines(recipe: Recipe, rows: Dataset, folder: Path) -> list[tuple[str, 
 
 def _train_lines(recipe: Recipe, rows: int) -> list[tuple[str, str]]:
     # Little data needs more passes and smaller batches to give the optimiser enough steps.
-    epochs = 1 if recipe.method == "dpo" or rows >= 10_000 else 2 if rows >= 1000 else 3
+    epochs = min(method_of(recipe).most_epochs, 1 if rows >= 10_000 else 2 if rows >= 1000 else 3)
     batch_size = 4 if rows < 200 else 8 if rows < 2000 else 16
     return [
         ("train:", ""),

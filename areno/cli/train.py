@@ -1,6 +1,5 @@
 """`areno train`"""
 
-import logging
 import os
 import sys
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 import typer
 
 from areno.errors import InputError
+from areno.notices import speaks
 
 
 def train(
@@ -33,17 +33,14 @@ def train(
         raise typer.Exit(launch(devices, ["train", *flags, "--", recipe, *(overrides or [])]))
 
     follow_launcher()
-    speaks = int(os.environ.get("LOCAL_RANK", 0)) <= 0  # one process tells for all on its machine
-    if not speaks:
-        logging.getLogger("areno").setLevel(logging.ERROR)
     try:
         train_recipe(checked, resume=resume, overwrite=overwrite)
     except InputError:
-        if speaks:
+        if speaks():
             raise
         raise typer.Exit(2) from None
     except RunStoppedError as stop:
-        if speaks:
+        if speaks():
             print(stop, file=sys.stderr)
         raise typer.Exit(1) from None
 

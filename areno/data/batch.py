@@ -1,43 +1,53 @@
 """Rows as the tensors of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
+from areno.compat import tree_leaves, tree_map_only
 from areno.data.rows import IGNORED, Row
+from areno.ops.attention.documents import Documents
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """B sequences padded to T tokens, or all of them packed end to end with B = 1. Every tensor is int64."""
+    """B sequences padded to T tokens, or all of them packed end to end with B = 1. N of the tokens are trained."""
 
-    input_ids: torch.Tensor
-    """[B, T]"""
-    position_ids: torch.Tensor
-    """[B, T], restarting at 0 with each sequence."""
-    attention_mask: torch.Tensor | None
-    """[B, T], 0 on padding. None when packed."""
-    rows: torch.Tensor
-    """[N]: the index in the flattened [B * T] of each token whose successor is trained."""
-    targets: torch.Tensor
-    """[N]: those successors."""
-    owners: torch.Tensor
-    """[N]: which sequence each belongs to, counted through the rows in order."""
+    model_inputs: dict[str, Tensor]
+    """The keyword arguments of the model's forward pass. Nothing on the way there reads them."""
+    documents: Documents
+    """Where each sequence begins and ends. The model's positions need not show that."""
+    predictors: Tensor
+    """int64 [N]: the index in the flattened [B * T] of each token whose successor is trained."""
+    targets: Tensor
+    """int64 [N]: those successors."""
+    owners: Tensor
+    """int64 [N]: which sequence each belongs to, counted through the rows in order."""
+    sequence_count: int
     token_count: int
     """Tokens without padding."""
     target_count: int
     """N without padding."""
 
+    def sum_by_sequence(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """[N] to [sequences]. It adds in a fixed order, where `index_add` on a GPU would not repeat bit for bit."""
+        owned = self.owners == torch.arange(self.sequence_count, device=values.device)[:, None]
+        return torch.where(owned, values, 0).sum(1, dtype=dtype)
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(vars(self)) if isinstance(leaf, Tensor)]
+
     def to(self, device: torch.device | str) -> "Batch":
-        def moved(tensor: torch.Tensor) -> Any:
+        def moved(tensor: Tensor) -> Tensor:
             if tensor.is_cpu and torch.device(device).type == "cuda":
                 return tensor.pin_memory().to(device, non_blocking=True)  # an unpinned copy waits for the GPU's queue
             return tensor.to(device)
 
-        return replace(self, **{name: moved(value) for name, value in vars(self).items() if torch.is_tensor(value)})
+        return Batch(**tree_map_only(Tensor, moved, vars(self)))
 
 
 def collate(
@@ -45,36 +55,51 @@ def collate(
 ) -> Batch:
     """Lays out at least one row. T and N are padded up to `length` and `target_count`, for CUDA graphs' sake.
 
-    Padding is known by its position, so `pad_id` may be any token. A padded target is `IGNORED`, at row 0 of owner 0.
+    Padding is known by its position, so `pad_id` may be any token. A padded target is `IGNORED`, at token 0 of owner 0.
     """
     sequences = [sequence for row in rows for sequence in row.sequences]
     lengths = np.array([len(sequence) for sequence in sequences])
     total, longest = int(lengths.sum()), int(lengths.max())
     shape = (1, max(total, length)) if packing else (len(sequences), max(longest, length))
     starts = lengths.cumsum() - lengths if packing else np.arange(len(sequences)) * shape[1]
-
-    ids = np.full(shape[0] * shape[1], pad_id, dtype=np.int64)
-    positions, real = np.zeros_like(ids), np.zeros_like(ids)
-    for start, sequence in zip(starts, sequences, strict=True):
-        place = slice(start, start + len(sequence))
-        ids[place], positions[place], real[place] = sequence.ids, np.arange(len(sequence)), 1
     if packing:
         # The padding forms documents of its own, none longer than a real one: learned positions have an end.
-        positions[total:] = np.arange(len(ids) - total) % longest
+        sizes = np.concatenate([lengths, np.diff([*range(total, shape[1], longest), shape[1]])])[None].astype(np.int64)
     else:
-        positions = np.tile(np.arange(shape[1]), shape[0])
+        sizes = np.full((shape[0], 1), shape[1])
+    documents = _documents(sizes)
+
+    ids = np.full(shape[0] * shape[1], pad_id, dtype=np.int64)
+    for start, sequence in zip(starts, sequences, strict=True):
+        ids[start : start + len(sequence)] = sequence.ids
+    model_inputs = {
+        "input_ids": torch.from_numpy(ids).view(shape),
+        "position_ids": torch.from_numpy(np.arange(shape[1], dtype=np.int64) - documents.starts.numpy()),
+    }
+    if not packing:
+        model_inputs["attention_mask"] = torch.from_numpy((np.arange(shape[1]) < lengths[:, None]).astype(np.int64))
 
     predictors = [start + np.flatnonzero(s.trained[1:]) for start, s in zip(starts, sequences, strict=True)]
     flat = np.concatenate(predictors)
     owners = np.repeat(np.arange(len(sequences)), [len(indices) for indices in predictors])
     padding = (0, max(0, target_count - len(flat)))
     return Batch(
-        input_ids=torch.from_numpy(ids).view(shape),
-        position_ids=torch.from_numpy(positions).view(shape),
-        attention_mask=None if packing else torch.from_numpy(real).view(shape),
-        rows=torch.from_numpy(np.pad(flat, padding)),
+        model_inputs=model_inputs,
+        documents=documents,
+        predictors=torch.from_numpy(np.pad(flat, padding)),
         targets=torch.from_numpy(np.pad(ids[flat + 1], padding, constant_values=IGNORED)),
         owners=torch.from_numpy(np.pad(owners, padding)),
+        sequence_count=len(sequences),
         token_count=total,
         target_count=len(flat),
     )
+
+
+def _documents(sizes: NDArray[np.int64]) -> Documents:
+    """From the lengths [B, documents] of the documents that fill each row."""
+    ends = sizes.cumsum(1)
+
+    def for_each_token(values: NDArray[np.int64]) -> Tensor:
+        return torch.from_numpy(np.repeat(values, sizes.flatten()).reshape(len(sizes), -1).astype(np.int32))
+
+    return Documents(for_each_token(np.indices(sizes.shape)[1]), for_each_token(ends - sizes), for_each_token(ends))

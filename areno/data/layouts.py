@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from areno.errors import InputError
+from areno.recipe.methods import QUESTION, TEXT, Method
 from areno.textfile import plain_name
 
 NAMES = {
@@ -25,21 +26,6 @@ NAMES = {
 _PART = {name: part for part, names in NAMES.items() for name in names}
 _PART |= {f"{name}s": _PART[name] for name in ("prompt", "instruction", "question", "response", "answer", "output")}
 
-_CONTEXT = ("system", "tools")
-_QUESTION = (*_CONTEXT, "history", "input")
-_TOKENS = (("input_ids",), ("labels",))
-_CHAT = (("messages",), _CONTEXT)
-_PAIR = (("prompt", "response"), _QUESTION)
-_PREFERENCE = (("chosen", "rejected"), ("prompt", *_QUESTION))
-_CHAT_PREFERENCE = (("messages", "chosen", "rejected"), _CONTEXT)
-# For each method, in order of precedence: the parts that a layout needs, and those that it may have.
-_LAYOUTS = {
-    "sft": [_TOKENS, _CHAT_PREFERENCE, _CHAT, _PAIR, _PREFERENCE, (("text",), ())],
-    "dpo": [_CHAT_PREFERENCE, _PREFERENCE],
-    "grpo": [_CHAT, _PAIR, (("prompt",), _QUESTION), _PREFERENCE],
-}
-_WANTED = {"sft": ("prompt", "response"), "dpo": ("prompt", "chosen", "rejected"), "grpo": ("prompt",)}
-
 Choices = tuple[tuple[str, str], ...]
 """A recipe's `columns`, as (part, column) pairs."""
 
@@ -55,7 +41,7 @@ def count_known(chosen: Choices, cells: Sequence[str]) -> int:
 
 
 @lru_cache(maxsize=256)
-def find_layout(columns: tuple[str, ...], chosen: Choices, method: str) -> dict[str, str]:
+def find_layout(columns: tuple[str, ...], chosen: Choices, method: Method) -> dict[str, str]:
     """Maps each part in use to its column."""
     named = {part: _named(columns, part, name) for part, name in chosen}
     candidates: dict[str, list[str]] = {part: [column] for part, column in named.items() if column}
@@ -66,10 +52,10 @@ def find_layout(columns: tuple[str, ...], chosen: Choices, method: str) -> dict[
     if "prompt" not in candidates and "input" in candidates and "input" not in named:
         candidates["prompt"] = candidates.pop("input")
     answers = [column for column in candidates.get("response", []) if plain_name(column) == "answer"]
-    if method == "grpo" and answers:  # rewards compare with the answer, not with a worked solution beside it
+    if answers and not method.rows.has_answers:  # rewards compare with the answer, not with a worked solution beside it
         candidates["response"] = answers
 
-    for needed, optional in _LAYOUTS[method]:
+    for needed, optional in method.rows.layouts:
         if not set(needed) <= set(candidates) or not set(named) <= {*needed, *optional}:
             continue
         if needed == ("text",) and "text" not in named and {"prompt", "response"} & set(candidates):
@@ -90,21 +76,21 @@ def _named(columns: tuple[str, ...], part: str, name: str) -> str:
     matches = [name] if name in columns else [c for c in columns if plain_name(c) == plain_name(name)]
     if len(matches) == 1:
         return matches[0]
-    if not matches and part in _QUESTION:
+    if not matches and part in QUESTION:
         return ""  # rows may leave out what is optional; a column that no row has is caught after the last
     raise InputError(f"`columns` takes the {part} from {name!r}, but the row's columns are {_listed(columns)}.")
 
 
-def _unknown_layout(columns: tuple[str, ...], candidates: dict[str, list[str]], method: str) -> str:
-    taken = {part: candidates[part][0] for part in _WANTED[method] if part in candidates}
+def _unknown_layout(columns: tuple[str, ...], candidates: dict[str, list[str]], method: Method) -> str:
+    taken = {part: candidates[part][0] for part in method.rows.usual_parts if part in candidates}
     spare = [c for c in columns if c not in taken.values() and plain_name(c) not in ("id", "idx", "index")]
-    if method == "sft" and not taken and len(spare) == 1:
+    if TEXT in method.rows.layouts and not taken and len(spare) == 1:
         taken = {"text": spare[0]}
     else:
-        taken = {part: taken.get(part) or (spare.pop(0) if spare else "COLUMN") for part in _WANTED[method]}
+        taken = {part: taken.get(part) or (spare.pop(0) if spare else "COLUMN") for part in method.rows.usual_parts}
     return (
-        f"no layout for {method} has the columns {_listed(columns)}. If the row is whole and a table has its header, "
-        "say which column is which under `data` in the recipe, for example:\n"
+        f"no layout for {method.name} has the columns {_listed(columns)}. If the row is whole and a table has its "
+        "header, say which column is which under `data` in the recipe, for example:\n"
         f"  columns: {{{', '.join(f'{part}: {_yaml(column)}' for part, column in taken.items())}}}"
     )
 

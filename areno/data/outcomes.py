@@ -11,6 +11,7 @@ from areno.data.readers.record import located
 from areno.data.rows import Row, TokenSequence
 from areno.data.sample import Sample
 from areno.errors import InputError
+from areno.recipe.methods import RowForm
 
 _BATCH_CHARACTERS = 500_000
 
@@ -19,7 +20,7 @@ _BATCH_CHARACTERS = 500_000
 class RowRules:
     """The settings that decide a row's tokens."""
 
-    method: str
+    form: RowForm
     train_on: str
     max_length: int
     overlong: str
@@ -67,7 +68,7 @@ def _rendered_batches(
 ) -> Iterator[list[tuple[Outcome, list[Text]]]]:
     batch, size = [], 0
     for sample in samples:
-        outcome = Outcome(sample, dropped=_flaw(sample, rules.method))
+        outcome = Outcome(sample, dropped=_flaw(sample, rules.form))
         with located(sample.where):
             texts = [] if outcome.dropped else _render(sample, encoder, rules)
         outcome.notes.update(*(text.notes for text in texts))
@@ -79,7 +80,7 @@ def _rendered_batches(
     yield batch
 
 
-def _flaw(sample: Sample, method: str) -> str | None:
+def _flaw(sample: Sample, form: RowForm) -> str | None:
     """Why nothing good can be learnt from the sample, if that shows before it is tokenized."""
     if sample.tokens is not None:
         return None
@@ -87,9 +88,8 @@ def _flaw(sample: Sample, method: str) -> str | None:
         return None if sample.text.strip() else "empty text"
     if not any(message["content"].strip() for message in sample.messages if message["role"] != "assistant"):
         return "empty prompt"
-    if method == "grpo":
-        return None
-    for messages in (sample.messages, sample.rejected) if method == "dpo" else (sample.messages,):
+    for kind in form.sequences if form.has_answers else ():
+        messages = sample.rejected if kind == "rejected" else sample.messages
         answers = [message for message in messages[sample.context :] if message["role"] == "assistant"]
         if not any(answer["content"].strip() or "tool_calls" in answer for answer in answers):
             return "empty answer" if answers else "no answer"
@@ -101,12 +101,19 @@ def _render(sample: Sample, encoder: Encoder, rules: RowRules) -> list[Text]:
         return []
     if sample.text is not None:
         return [encoder.render_document(sample.text)]
-    if rules.method == "grpo":
-        return [encoder.render_prompt(sample.prompt, sample.tools)]
-    if rules.method == "dpo":
-        sides = (sample.messages, sample.rejected)
-        return [encoder.render_conversation(side, sample.tools, context=sample.context) for side in sides]
-    return [encoder.render_conversation(sample.messages, sample.tools, train_on=rules.train_on, context=sample.context)]
+    return [_render_sequence(kind, sample, encoder, rules.train_on) for kind in rules.form.sequences]
+
+
+def _render_sequence(kind: str, sample: Sample, encoder: Encoder, train_on: str) -> Text:
+    match kind:
+        case "conversation":
+            return encoder.render_conversation(sample.messages, sample.tools, train_on=train_on, context=sample.context)
+        case "chosen":
+            return encoder.render_conversation(sample.messages, sample.tools, context=sample.context)
+        case "rejected":
+            return encoder.render_conversation(sample.rejected, sample.tools, context=sample.context)
+        case _:
+            return encoder.render_prompt(sample.prompt, sample.tools)
 
 
 def _ready(sample: Sample, encoder: Encoder) -> TokenSequence:
@@ -136,11 +143,11 @@ def _make_rows(outcome: Outcome, sequences: tuple[TokenSequence, ...], rules: Ro
         problem = f"no trained token among the first {limit}"
         outcome.notes.add(f"{'split into pieces of' if overlong == 'split' else 'truncated to'} {limit} tokens")
 
-    if rules.method != "grpo":
+    if rules.form.has_answers:
         pieces = [piece for piece in pieces if all(sequence.target_count for sequence in piece)]
-    if rules.method == "dpo" and pieces and np.array_equal(pieces[0][0].ids, pieces[0][1].ids):
+    if len(sequences) == 2 and pieces and np.array_equal(pieces[0][0].ids, pieces[0][1].ids):
         pieces, problem = [], "chosen and rejected are the same"
-    fields = sample.fields if rules.method == "grpo" else {}
+    fields = sample.fields if rules.form.keeps_fields else {}
     outcome.rows = [Row(piece, sample.record.file, sample.record.line, fields=fields) for piece in pieces]
     if not pieces:
         outcome.dropped, outcome.notes = problem, set()

@@ -17,6 +17,7 @@ from areno.data.readers import files_of
 from areno.data.store import Store
 from areno.data.summary import summarize
 from areno.errors import InputError
+from areno.recipe import method_of
 from areno.recipe.schema import Data, Recipe, Source
 
 log = logging.getLogger(__name__)
@@ -35,10 +36,10 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False) -> Prepared:
     """Reads, encodes and splits the recipe's data. Unless `quiet`, logs what was read, dropped and changed."""
     data, random = recipe.data, np.random.default_rng(recipe.train.seed)
     eval_sources = data.eval if isinstance(data.eval, list) else []
-    for source in data.train + eval_sources:
+    for source in recipe.sources:
         files_of(source)  # a missing file is told now, not after the others are encoded
     encoder = Encoder(tokenizer, data.template_options)
-    rules = RowRules(recipe.method, data.train_on, _max_length(data, tokenizer), data.overlong)
+    rules = RowRules(method_of(recipe).rows, data.train_on, _max_length(data, tokenizer), data.overlong)
 
     def load(sources: list[Source]) -> Dataset:
         return Dataset([_filled(open_store(source, recipe, encoder, rules), rules.max_length) for source in sources])

@@ -35,7 +35,7 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One example: a sequence for sft, the chosen and the rejected one for dpo, the prompt for grpo."""
+    """One example: a conversation, a chosen and a rejected one, or a prompt, as the method's `RowForm` says."""
 
     sequences: tuple[TokenSequence, ...]
     file: str = ""
@@ -43,7 +43,7 @@ class Row:
     index: int = 0
     """Its place in its data set."""
     fields: dict[str, Any] = field(default_factory=dict)
-    """For grpo, what rewards may look at: see `Sample.fields`."""
+    """The row's columns, if the method keeps them: see `Sample.fields`."""
 
     @property
     def token_count(self) -> int:

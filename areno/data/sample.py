@@ -13,6 +13,7 @@ from areno.data.readers import read_source
 from areno.data.readers.record import Record, located
 from areno.data.rows import IGNORED
 from areno.errors import InputError
+from areno.recipe import Method, method_of
 from areno.recipe.schema import Recipe, Source
 from areno.textfile import plain_name
 
@@ -72,7 +73,7 @@ def chosen_columns(source: Source, recipe: Recipe) -> Choices:
 
 
 def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
-    chosen = chosen_columns(source, recipe)
+    chosen, method = chosen_columns(source, recipe), method_of(recipe)
     unseen, previous, place = dict(chosen), None, 0
     for record in read_source(source, partial(count_known, chosen)):
         # A minified JSON file has all its rows on one line.
@@ -80,7 +81,7 @@ def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
         if all(is_absent(value) or value == "" for value in record.values.values()):
             continue
         with located(f"{record.file}:{record.line}" + (f" (row {place} of the line)" if place > 1 else "")):
-            sample = _sample(record, _layout(record.values, chosen, recipe.method))
+            sample = _sample(record, _layout(record.values, chosen, method))
         unseen = {part: name for part, name in unseen.items() if part not in sample.layout}
         yield sample
     if unseen and previous:
@@ -88,7 +89,7 @@ def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
         raise InputError(f"{previous[0]}: `columns` takes the {part} from {name!r}, but no row has such a column.")
 
 
-def _layout(values: dict[str, Any], chosen: Choices, method: str) -> dict[str, str]:
+def _layout(values: dict[str, Any], chosen: Choices, method: Method) -> dict[str, str]:
     # Where layouts were mixed in one table, each row has nulls in the columns of the others.
     if len(filled := tuple(column for column, value in values.items() if not is_absent(value))) < len(values):
         with suppress(InputError):

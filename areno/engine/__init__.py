@@ -5,9 +5,10 @@ from areno.engine.packing import packing_leak
 from areno.engine.patching import Patch, patch
 from areno.engine.plugin import Plugin
 from areno.engine.registry import auto_class
-from areno.engine.scoring import Scores, score
+from areno.engine.scoring import Needs, Scores, score
 
 __all__ = [
+    "Needs",
     "Patch",
     "Plugin",
     "Scores",

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from areno.engine.probe import precision, quietly, some_tokens, tolerance_for
 from areno.engine.registry import unwrapped
-from areno.engine.scoring import score
+from areno.engine.scoring import Needs, score
+from areno.ops.attention.documents import Documents
 
 LENGTHS = (13, 3, 120)
 """A document shorter than a convolution, and one that reaches over the edges of chunks and compressed blocks."""
@@ -30,7 +31,8 @@ def packing_leak(model: Any) -> str | None:
 
     def last_document(ids: Tensor, positions: Tensor) -> Tensor:
         rows = torch.arange(ids.shape[1] - LENGTHS[-1], ids.shape[1] - 1, device=ids.device)
-        return score(model, ids, position_ids=positions, rows=rows, targets=ids[0, rows + 1]).logprobs
+        inputs = {"input_ids": ids, "position_ids": positions}
+        return score(model, inputs, Documents.from_positions(positions), rows, ids[0, rows + 1], Needs()).logprobs
 
     with quietly(root), root.get_input_embeddings().register_forward_hook(tap):
         try:

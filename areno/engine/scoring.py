@@ -1,57 +1,69 @@
-"""The log-probabilities of chosen tokens: the one thing that every training method asks of a model."""
+"""What training methods ask of a model: a few numbers for each trained token, without the full logits."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from areno.engine.registry import plugin_for, unwrapped
-from areno.layers.head import Head, weighted
+from areno.layers.head import Head, target_entropy, target_logprobs, weighted
 from areno.layers.role import role_of
+from areno.ops.attention.documents import Documents
 from areno.ops.backend import widen
 from areno.ops.logprobs.reference import IGNORED
 
 
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What an objective wants in its `scores`, as in `needs = areno.Needs(entropy=True)`."""
+
+    summed: bool = False
+    """Whether the sum of the log-probabilities is enough in training, which is cheaper than each of them."""
+    entropy: bool = False
+    """Whether to compute `scores.entropy`, which takes the head's product again."""
+    temperature: float = 1.0
+    """Divides the logits."""
+
+
 class Scores(NamedTuple):
+    """In float32, for N targets. Each is 0 where the target is -100, and None unless it was asked for."""
+
     logprobs: Tensor
-    """float32 [N], and 0 where the target is -100. Under `summed`, [1]: their sum."""
-    auxiliary_loss: Tensor | None
-    """What the model adds to a mean loss, such as its router's balancing loss."""
+    """[N]: of each target. Under `Needs.summed`, [1]: their sum."""
+    entropy: Tensor | None = None
+    """[N]: of the distribution from which each target is predicted."""
+    auxiliary_loss: Tensor | None = None
+    """What the model itself adds to a mean loss, such as its router's balancing loss."""
 
 
 def score(
-    model: Any,
-    input_ids: Tensor,
-    *,
-    position_ids: Tensor | None = None,
-    attention_mask: Tensor | None = None,
-    rows: Tensor,
-    targets: Tensor,
-    summed: bool = False,
-    temperature: float = 1.0,
+    model: Any, inputs: Mapping[str, Any], documents: Documents, predictors: Tensor, targets: Tensor, needs: Needs
 ) -> Scores:
-    """How likely each of `targets` [N] is after the token at each of `rows` [N], an index into the flat `input_ids`.
+    """Runs the model on `inputs`, and scores each of `targets` [N] after its token among `predictors` [N].
 
-    A patched model forms no logits and does not wait for the host. Any other runs its own forward.
+    Those index the flattened [B * T] tokens. A patched model forms no logits and does not wait for the host. Any other
+    runs its own forward.
     """
     root = unwrapped(model)
-    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": attention_mask}
     head, plugin = role_of(root), plugin_for(root.config)
-    find_auxiliary_loss = plugin and plugin.head.auxiliary_loss
-    trained = _trained(input_ids, rows, targets) if find_auxiliary_loss else None
+    if plugin and role_of(root.get_submodule(plugin.head.backbone)):
+        inputs = {**inputs, "documents": documents}  # only a fused backbone knows this keyword
+
     if isinstance(head, Head):
-        outputs, auxiliary_loss = head.run_backbone(root, inputs, trained)
-        hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, rows)
-        logprobs = head.logprobs(root, hidden, targets, summed, temperature)
-        return Scores(logprobs[None] if summed else logprobs, weighted(root, auxiliary_loss))
+        outputs = head.run_backbone(root, inputs)
+        hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, predictors)
+        logprobs = head.logprobs(root, hidden, targets, needs.summed, needs.temperature)
+        entropy = head.in_chunks(target_entropy, root, hidden, targets, needs.temperature) if needs.entropy else None
+    else:
+        outputs = model(**inputs, use_cache=False)
+        logits = widen(outputs.logits.flatten(0, 1).index_select(0, predictors))
+        logits = logits if needs.temperature == 1 else logits / needs.temperature
+        logprobs = target_logprobs(logits, targets).sum() if needs.summed else target_logprobs(logits, targets)
+        entropy = target_entropy(logits, targets) if needs.entropy else None
 
-    outputs = model(**inputs, use_cache=False)
-    logits = widen(outputs.logits.flatten(0, 1).index_select(0, rows))
-    logprobs = -F.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
-    auxiliary_loss = find_auxiliary_loss(root, outputs, inputs, trained) if find_auxiliary_loss else None
-    return Scores(logprobs.sum()[None] if summed else logprobs, weighted(root, auxiliary_loss))
-
-
-def _trained(input_ids: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-    """[B · T]: whether each token is among the `rows` that have a target."""
-    return rows.new_zeros(input_ids.numel()).index_add_(0, rows, (targets != IGNORED).long()) > 0
+    auxiliary_loss = None
+    if plugin and plugin.head.auxiliary_loss:
+        trained = predictors.new_zeros(documents.starts.numel()).index_add_(0, predictors, (targets != IGNORED).long())
+        auxiliary_loss = weighted(root, plugin.head.auxiliary_loss(root, outputs, inputs, documents, trained > 0))
+    return Scores(logprobs[None] if needs.summed else logprobs, entropy, auxiliary_loss)

@@ -3,17 +3,21 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from areno.data import Dataset, Row, prepare
+from areno.data import Dataset, Encoder, Row, prepare
+from areno.engine import Needs
 from areno.errors import InputError
 from areno.inference.generation import generate
 from areno.inference.questions import question, room
 from areno.models.precision import autocast
 from areno.models.saved import SavedModel
+from areno.recipe import Method, method_of
+from areno.recipe.from_python import FUNCTION
 from areno.recipe.schema import Source
 from areno.rl import answers
 from areno.rl.rewards import MATCHERS, Rewards
@@ -32,8 +36,11 @@ def score_models(saved: SavedModel, data: Path | None, *, asked: int, max_new_to
 
     The loss is over all rows. Answers are generated for the first `asked` of them.
     """
-    rows = _held_out(saved, data)
-    prompted = (row for row in rows if question(row, saved.encoder, saved.recipe).ids)
+    rows, method = _held_out(saved, data), method_of(saved.recipe)
+    if any(reward.name.startswith(FUNCTION) for reward in method.rewards):
+        log.info("the reward is left out, since a run cannot keep the functions that were given to `areno.train`")
+        method = replace(method, rewards=())
+    prompted = (row for row in rows if question(row, saved.encoder, method.new_tokens).ids)
     quiz = list(islice(prompted, asked))
     scores: dict[str, Any] = {"rows": len(rows), "answered": len(quiz)}
     # The tuned model goes first, because a run that has not finished is refused when it is loaded.
@@ -41,7 +48,8 @@ def score_models(saved: SavedModel, data: Path | None, *, asked: int, max_new_to
         log.info("scoring the %s", name if name == "model" else f"{name} model")
         model = saved.load(tuned=name != "base")
         with autocast(saved.device, saved.dtype):
-            scores[name] = _likelihood(model, saved, rows) | _accuracy(model, saved, quiz, max_new_tokens)
+            likelihood = _likelihood(model, saved, rows) if method.rows.has_answers else {}
+            scores[name] = likelihood | _accuracy(model, saved.encoder, method, quiz, max_new_tokens)
         del model
     return scores
 
@@ -60,10 +68,8 @@ def _held_out(saved: SavedModel, file: Path | None) -> Dataset:
 
 
 def _likelihood(model: Any, saved: SavedModel, rows: Dataset) -> dict[str, float]:
-    """Of the answers in the data; of a preference pair, the chosen one. Prompts alone have none."""
-    if saved.recipe.method == "grpo":
-        return {}
-    learner = Learner(Scorer(model, saved.dtype), saved.encoder.tokenizer, Devices(), MemoryPlan())
+    """Of the answers in the data; of a preference pair, the chosen one."""
+    learner = Learner(Scorer(model, saved.dtype, Needs()), saved.encoder.tokenizer, Devices(), MemoryPlan())
     total, tokens, preferred, remaining = 0.0, 0, [], iter(rows)
     while chunk := list(islice(remaining, ROWS_AT_ONCE)):
         for chosen, *rejected in learner.logprobs(chunk):
@@ -73,12 +79,13 @@ def _likelihood(model: Any, saved: SavedModel, rows: Dataset) -> dict[str, float
     return metrics | ({"prefers_chosen": fmean(preferred)} if preferred else {})
 
 
-def _accuracy(model: Any, saved: SavedModel, rows: Sequence[Row], max_new_tokens: int | None) -> dict[str, float]:
+def _accuracy(
+    model: Any, encoder: Encoder, method: Method, rows: Sequence[Row], max_new_tokens: int | None
+) -> dict[str, float]:
     """Of greedy answers, by each matcher that all the rows' own answers would pass."""
     if not rows:
         return {}
-    encoder, recipe = saved.encoder, saved.recipe
-    questions = [question(row, encoder, recipe) for row in rows]
+    questions = [question(row, encoder, method.new_tokens) for row in rows]
     prompts = [own.ids for own in questions]
     limit = min(max_new_tokens or max(32, *(own.length for own in questions)), max(room(model, prompts), 1))
     completions = generate(model, prompts, stop_ids=encoder.stop_ids, max_new_tokens=limit)
@@ -92,8 +99,8 @@ def _accuracy(model: Any, saved: SavedModel, rows: Sequence[Row], max_new_tokens
                 metrics[name] = fmean(map(matches, texts, references))
         if all(map(answers.valid_json, references)):
             metrics["valid_json"] = fmean(map(answers.valid_json, texts))
-    if recipe.method == "grpo":
-        rewards = Rewards(recipe.grpo.rewards)
+    if method.rewards:
+        rewards = Rewards(method.rewards)
         earned = (rewards(text, row.fields, row.where) for text, row in zip(texts, rows, strict=True))
         metrics["reward"] = fmean(map(rewards.total, earned))
     return metrics | {"cut_off": fmean(completion.truncated for completion in completions)}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from areno.data import Encoder, Prepared, Row, prompt_and_answer
 from areno.inference.generation import generate
-from areno.recipe import Recipe
+from areno.recipe import Recipe, method_of
 
 MOST_TOKENS = 128
 
@@ -21,23 +21,23 @@ class Question(NamedTuple):
     """How many tokens a right answer may take."""
 
 
-def question(row: Row, encoder: Encoder, recipe: Recipe) -> Question:
-    """Plain text is all answer, so its question has no ids."""
+def question(row: Row, encoder: Encoder, new_tokens: int) -> Question:
+    """Plain text is all answer, so its question has no ids. A prompt without an answer is allowed `new_tokens`."""
     prompt, answer = prompt_and_answer(row.sequences[0])
     if not answer:
         reference = row.fields.get("answer")
-        return Question(prompt, None if reference is None else str(reference), recipe.grpo.max_new_tokens)
+        return Question(prompt, None if reference is None else str(reference), new_tokens)
     end = next((place for place, token in enumerate(answer) if token in encoder.stop_ids), len(answer))
     return Question(prompt, _decode(encoder, answer[:end]), 2 * len(answer))
 
 
 def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -> list[dict[str, Any]]:
     """The greedy answers to the first `train.samples` eval rows, or to training rows where there are none."""
-    encoder = Encoder(tokenizer, recipe.data.template_options)
+    encoder, new_tokens = Encoder(tokenizer, recipe.data.template_options), method_of(recipe).new_tokens
     rows = list(islice(data.eval or data.train, recipe.train.samples))
     if not rows:
         return []
-    asked = [question(row, encoder, recipe) for row in rows]
+    asked = [question(row, encoder, new_tokens) for row in rows]
     asked = [own if own.ids else _opening(row, encoder) for own, row in zip(asked, rows, strict=True)]
     limit = min(max(own.length for own in asked), MOST_TOKENS, room(model, [own.ids for own in asked]))
     completions = generate(

@@ -20,7 +20,10 @@ class Positions:
 
 @dataclass(frozen=True)
 class Backbone(Role):
-    """Adds the keyword `documents`, which transformers hands down to every layer, for the roles that mix tokens."""
+    """Passes on the keyword `documents`, which transformers hands down to every layer, for the roles that mix tokens.
+
+    areno's own trainer gives the borders. Other trainers give `position_ids` that restart, and they follow from those.
+    """
 
     name = "backbone"
 
@@ -31,14 +34,15 @@ class Backbone(Role):
         kwargs = by_name(module, args, kwargs)
         if isinstance(mask := kwargs.get("attention_mask"), Positions):
             kwargs.update(attention_mask=None, position_ids=mask.position_ids)
-        positions = kwargs.get("position_ids")
+        positions, documents = kwargs.get("position_ids"), kwargs.pop("documents", None)
         if kwargs.get("attention_mask") is not None or has_cache(kwargs) or _wants_attentions(module, kwargs):
             return stock(module)(**kwargs)
         inputs = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        if inputs is None or (positions is not None and positions.ndim != 2):
+        if inputs is None or (documents is None and positions is not None and positions.ndim != 2):
             return stock(module)(**kwargs)
 
-        documents = None if positions is None else Documents.from_positions(positions.expand(inputs.shape[:2]))
+        if documents is None and positions is not None:
+            documents = Documents.from_positions(positions.expand(inputs.shape[:2]))
         # One cache cannot serve several documents. Looking for borders waits for the GPU, but training never gets here.
         if _wants_cache(module, kwargs) and (documents is None or not documents.seq_idx.any()):
             return stock(module)(**kwargs)

@@ -1,9 +1,8 @@
 """The language-model head and its loss, without the full logits."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +16,13 @@ from areno import compat
 from areno.layers.backbone import Positions, by_name
 from areno.layers.linear import is_plain_linear
 from areno.layers.role import Role, has_cache, role_of, stock
+from areno.ops.attention.documents import Documents
 from areno.ops.backend import compute_dtype, widen
 from areno.ops.logprobs import linear_logprobs
 from areno.ops.logprobs.chunked import chunks
 from areno.ops.logprobs.reference import IGNORED
 
-AuxiliaryLoss = Callable[[Any, Any, dict[str, Any], Tensor | None], Tensor | None]
+AuxiliaryLoss = Callable[[Any, Any, Mapping[str, Any], Documents | None, Tensor | None], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Head(Role):
     softcap: Callable[[Any], float | None] | None = None
     """Their soft cap, from the config."""
     auxiliary_loss: AuxiliaryLoss | None = None
-    """A router's loss before weighting, from the model, the backbone's outputs and arguments, and `score`'s tokens."""
+    """A router's loss before weighting, such as `areno.layers.routing.router_loss`."""
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs = by_name(module, args, kwargs)
@@ -48,7 +48,8 @@ class Head(Role):
         count = kwargs.pop("num_items_in_batch", None)
         targets = (F.pad(labels[..., 1:], (0, 1), value=IGNORED) if targets is None else targets).flatten()
         trained_rows = _start_finding_rows(targets != IGNORED)
-        outputs, auxiliary_loss = self.run_backbone(module, kwargs)
+        outputs = self.run_backbone(module, kwargs)
+        auxiliary_loss = self.auxiliary_loss(module, outputs, kwargs, None, None) if self.auxiliary_loss else None
         hidden = outputs.last_hidden_state.flatten(0, 1)
         if (rows := trained_rows()) is not None:
             hidden, targets = hidden[rows], targets[rows]
@@ -59,40 +60,54 @@ class Head(Role):
         extras = {name: outputs.get(name) for name in ("hidden_states", "attentions", "router_logits")}
         return MoeCausalLMOutputWithPast(loss=loss, aux_loss=auxiliary_loss, **extras)
 
-    def run_backbone(
-        self, module: Any, kwargs: dict[str, Any], trained: Tensor | None = None
-    ) -> tuple[Any, Tensor | None]:
-        kwargs = {name: value for name, value in kwargs.items() if value is not None and name != "logits_to_keep"}
-        outputs = module.get_submodule(self.backbone)(**{**kwargs, "use_cache": False, "return_dict": True})
-        return outputs, None if self.auxiliary_loss is None else self.auxiliary_loss(module, outputs, kwargs, trained)
+    def run_backbone(self, module: Any, inputs: Mapping[str, Any]) -> Any:
+        kwargs = {name: value for name, value in inputs.items() if value is not None and name != "logits_to_keep"}
+        return module.get_submodule(self.backbone)(**{**kwargs, "use_cache": False, "return_dict": True})
 
     def logprobs(self, module: Any, hidden: Tensor, targets: Tensor, summed: bool, temperature: float = 1.0) -> Tensor:
         """[rows, width] and [rows] to float32 [rows], or to their sum."""
-        head, config = module.get_output_embeddings(), module.config.get_text_config()
-        scale = (1.0 if self.scale is None else self.scale(config)) / temperature
-        softcap = None if self.softcap is None else self.softcap(config)
-        softcap = None if softcap is None else softcap / temperature
-        if is_plain_linear(head):
+        if is_plain_linear(head := module.get_output_embeddings()):
+            scale, softcap = self._scale_and_softcap(module, temperature)
             return linear_logprobs(
                 hidden, head.weight, targets, bias=head.bias, scale=scale, softcap=softcap, summed=summed
             )
-        # The head has an adapter, a wrapper or a hook, so it must be called: on a chunk at a time, and again backward.
-        through_head = partial(checkpoint, _through_head, head, scale, softcap, use_reentrant=False)
-        hidden = hidden.to(compute_dtype(module.get_input_embeddings().weight))
-        pieces = chunks(max(len(hidden), 1), 4 * config.vocab_size, hidden.is_cuda)
-        logprobs = torch.cat([through_head(hidden[rows], targets[rows]) for rows in pieces])
+        # The head has an adapter, a wrapper or a hook, so it must be called.
+        logprobs = self.in_chunks(target_logprobs, module, hidden, targets, temperature)
         return logprobs.sum() if summed else logprobs
+
+    def in_chunks(
+        self, measure: Callable[[Tensor, Tensor], Tensor], module: Any, hidden: Tensor, targets: Tensor,
+        temperature: float,
+    ) -> Tensor:  # fmt: skip
+        """[rows]: `measure(logits, targets)`. The logits exist for a chunk of rows at a time, and again backward."""
+        head, (scale, softcap) = module.get_output_embeddings(), self._scale_and_softcap(module, temperature)
+
+        def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+            logits = widen(head(hidden)) * scale
+            return measure(logits if softcap is None else torch.tanh(logits / softcap) * softcap, targets)
+
+        hidden = hidden.to(compute_dtype(module.get_input_embeddings().weight))
+        pieces = chunks(max(len(hidden), 1), 4 * module.config.get_text_config().vocab_size, hidden.is_cuda)
+        return torch.cat([checkpoint(of_chunk, hidden[rows], targets[rows], use_reentrant=False) for rows in pieces])
+
+    def _scale_and_softcap(self, module: Any, temperature: float) -> tuple[float, float | None]:
+        config = module.config.get_text_config()
+        scale = 1.0 if self.scale is None else self.scale(config)
+        softcap = None if self.softcap is None else self.softcap(config)
+        return scale / temperature, None if softcap is None else softcap / temperature
+
+
+def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+    return -F.cross_entropy(logits, targets, reduction="none", ignore_index=IGNORED)
+
+
+def target_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    logprobs = logits.log_softmax(-1)
+    return -(logprobs.exp() * logprobs).sum(-1) * (targets != IGNORED)
 
 
 def weighted(model: Any, auxiliary_loss: Tensor | None) -> Tensor | None:
     return None if auxiliary_loss is None else model.config.get_text_config().router_aux_loss_coef * auxiliary_loss
-
-
-def _through_head(head: Any, scale: float, softcap: float | None, hidden: Tensor, targets: Tensor) -> Tensor:
-    logits = widen(head(hidden)) * scale
-    if softcap is not None:
-        logits = torch.tanh(logits / softcap) * softcap
-    return -F.cross_entropy(logits, targets, reduction="none", ignore_index=IGNORED)
 
 
 def _wants_only_the_loss(module: Any, kwargs: dict[str, Any]) -> bool:

@@ -5,17 +5,22 @@ With f[e] how often the tokens choose expert e, and p[e] their mean probability 
     loss = experts · Σ f[e] p[e]
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from areno.ops.attention.documents import Documents
 
-def router_loss(model: Any, outputs: Any, inputs: dict[str, Any], trained: Tensor | None = None) -> Tensor | None:
+
+def router_loss(
+    model: Any, outputs: Any, inputs: Mapping[str, Any], documents: Documents | None, trained: Tensor | None
+) -> Tensor | None:
     """None unless `output_router_logits` is on, as in transformers, which takes f and p over the whole batch.
 
-    That changes with packing, the micro-batch size and the number of devices. So given `trained` [B · T], true at each
-    token that predicts a trained one, every document is balanced on its own, and weighs as much as its trained tokens.
+    That changes with packing, the micro-batch size and the number of devices. So given `documents`, each is balanced on
+    its own, and weighs as much as its tokens that are true in `trained` [B · T]: those that predict a trained one.
     """
     router_logits = outputs.get("router_logits")  # [B · T, experts] for each layer
     if not router_logits:
@@ -29,25 +34,18 @@ def router_loss(model: Any, outputs: Any, inputs: dict[str, Any], trained: Tenso
 
     mask = inputs.get("attention_mask")
     real = torch.ones_like(choices[:, :1]) if mask is None else mask.reshape(-1, 1).float()
-    if trained is None:
-        documents, weights = torch.zeros_like(real[:, 0], dtype=torch.long), real
+    if documents is None or trained is None:
+        owners, weights = torch.zeros_like(real[:, 0], dtype=torch.long), real
     else:
-        documents, weights = _documents(inputs["input_ids"], inputs.get("position_ids")), trained[:, None].float()
+        batch, length = documents.starts.shape  # a document goes by the index of its first token among all
+        owners = (documents.starts + length * torch.arange(batch, device=trained.device)[:, None]).flatten()
+        weights = trained[:, None].float()
 
     def over_document(counts: Tensor) -> Tensor:
         """Each token's row replaced by its document's total. Whole numbers add up alike in any order."""
-        return torch.zeros_like(counts).index_add_(0, documents, counts)[documents]
+        return torch.zeros_like(counts).index_add_(0, owners, counts)[owners]
 
     decisions = over_document(real).clamp(min=1) * len(router_logits)
     frequencies = over_document(choices * real) / decisions
     shares = over_document(weights) / weights.sum().clamp(min=1)
     return choices.shape[1] * (shares * frequencies * real / decisions * probabilities).sum()
-
-
-def _documents(input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
-    """[B · T]: the number of each token's document."""
-    starts = torch.zeros_like(input_ids, dtype=torch.bool)
-    if position_ids is not None:
-        starts |= position_ids == 0
-    starts[:, 0].fill_(True)
-    return starts.flatten().cumsum(0) - 1

@@ -18,6 +18,7 @@ from torch.nn.functional import logsigmoid
 
 from areno.data import Dataset, Prepared, Row
 from areno.data.batch import Batch
+from areno.engine import Scores
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import disable_dropout
 
@@ -44,7 +45,7 @@ class DPO(Objective):
         if data.eval is not None:
             self._score_reference(policy, once, "eval", data.eval, range(len(data.eval)))
 
-    def sample(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
+    def collect(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
         sft_scale = len(rows) / sum(row.sequences[0].target_count for row in rows)
         return [
             Pair(**vars(row), reference=self._reference[_fingerprint(row)], sft_scale=sft_scale) for row in rows
@@ -53,14 +54,13 @@ class DPO(Objective):
     def count(self, rows: Sequence[Row]) -> int:
         return len(rows)
 
-    def loss(self, rows: Sequence[Pair], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
-        settings = self.recipe.dpo
+    def loss(self, rows: Sequence[Pair], batch: Batch, scores: Scores) -> dict[str, Tensor]:
+        settings, logprobs = self.recipe.dpo, scores.logprobs
         # An answer's log-probability is in the hundreds, and what counts is a small difference of four of them.
         dtype = torch.float32 if logprobs.is_mps else torch.float64
         known = [[pair.reference, [answer.target_count for answer in pair.sequences]] for pair in rows]
         reference, lengths = torch.tensor(known, dtype=dtype).to(logprobs.device, non_blocking=True).unbind(1)
-        owned = batch.owners == torch.arange(2 * len(rows), device=logprobs.device)[:, None]
-        answers = torch.where(owned, logprobs, 0).sum(1, dtype=dtype).view(-1, 2)  # [pairs, (chosen, rejected)]
+        answers = batch.sum_by_sequence(logprobs, dtype).view(-1, 2)  # [pairs, (chosen, rejected)]
 
         log_ratios = answers - reference
         chosen, rejected = (settings.beta * log_ratios).unbind(1)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from areno.data import Encoder, Prepared, Row, TokenSequence
 from areno.data.batch import Batch
+from areno.engine import Needs, Scores
 from areno.inference.generation import Completion, generate
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import StartingWeights, disable_dropout
@@ -52,20 +53,22 @@ class GRPO(Objective):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.settings = recipe.grpo
-        self.temperature = recipe.grpo.temperature
+        self.needs = Needs(temperature=recipe.grpo.temperature)
         self.updates = recipe.grpo.iterations
         self._rewards = Rewards(recipe.grpo.rewards)
         self._idle_notice_due = True
+
+    def check(self, data: Prepared) -> None:
+        self._rewards.check_all(data)
 
     def prepare(self, model: nn.Module) -> None:
         disable_dropout(model)
 
     def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:
-        self._rewards.check_all(data)
         self._stop_ids = Encoder(policy.tokenizer, self.recipe.data.template_options).stop_ids
         self._start = StartingWeights(policy.model) if self.settings.kl else None
 
-    def sample(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
+    def collect(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
         groups = self._attempt(policy, rows, step)
         rollouts = [
             _rollout(row, attempt.completion, advantage)
@@ -85,11 +88,11 @@ class GRPO(Objective):
             rollouts = [replace(r, reference_logprobs=p) for r, (p,) in zip(rollouts, reference, strict=True)]
         return rollouts, _metrics(rows, groups)
 
-    def loss(self, rows: Sequence[Rollout], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+    def loss(self, rows: Sequence[Rollout], batch: Batch, scores: Scores) -> dict[str, Tensor]:
         def joined(parts: list[Any]) -> Tensor:
-            return torch.cat(parts).to(logprobs.device, non_blocking=True)
+            return torch.cat(parts).to(scores.logprobs.device, non_blocking=True)
 
-        logprobs = logprobs[: batch.target_count]
+        logprobs = scores.logprobs[: batch.target_count]
         advantages = joined([torch.full((row.target_count,), row.advantage) for row in rows])
         sampling = joined([row.sampling_logprobs for row in rows]) if self.updates > 1 else logprobs.detach()
         ratio = (logprobs - sampling).exp()
@@ -118,7 +121,7 @@ class GRPO(Objective):
                 seeds=[seed for _, seed in share],
                 stop_ids=self._stop_ids,
                 max_new_tokens=self.settings.max_new_tokens,
-                temperature=self.temperature,
+                temperature=self.settings.temperature,
                 batch_size=256 if model.device.type == "cuda" else 64,
                 cuda_graphs=self.recipe.engine.cuda_graphs is not False,
             )

@@ -1,18 +1,18 @@
 """What the loop asks of a training method, and what a method may ask of the model."""
 
-from __future__ import annotations
-
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from areno.data import Prepared, Row
-    from areno.data.batch import Batch
-    from areno.recipe import Recipe
+from areno.data import Prepared, Row
+from areno.data.batch import Batch
+from areno.engine import Needs, Scores
+from areno.errors import InputError
+from areno.recipe import Recipe, method_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,19 +41,30 @@ class Policy(Protocol):
 
 
 class Objective(ABC):
-    """A step is: `sample` the rows, `count` them, add up `loss` over their micro-batches, divide by the count."""
+    """A training method's loss. To train with your own, subclass this and name it as `method: FILE.py:CLASS`.
 
-    summed = False
-    """Whether `loss` needs only the sum of the log-probabilities, which is cheaper."""
+    A step adds up `loss` over the micro-batches of its rows, on all devices, and divides once by their `count`.
 
-    temperature = 1.0
-    """Divides the logits."""
+    Example:
+        class Focal(areno.Objective):
+            def loss(self, rows, batch, scores):
+                return {"loss": -((1 - scores.logprobs.exp()) ** 2 * scores.logprobs).sum()}
+    """
+
+    takes = "examples"
+    """The data of a method in a file: "examples" as for sft, or "pairs" as for dpo. A bundled one's record says it."""
+
+    needs = Needs()
+    """What `loss` gets in its `scores`."""
 
     updates = 1
     """Optimiser updates that a step makes on its rows."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
+
+    def check(self, data: Prepared) -> None:  # noqa: B027
+        """Raise `InputError` for data that cannot be learnt from. This precedes loading, also in `areno check`."""
 
     def prepare(self, model: nn.Module) -> None:  # noqa: B027
         """Adjust the model once it is loaded, before it is fused or captured."""
@@ -64,7 +75,7 @@ class Objective(ABC):
         `visited` has the sorted indices of the training rows that the run will use.
         """
 
-    def sample(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
+    def collect(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
         """The rows to train on, which may be none, and what to log about them. `step` is 0 in an evaluation.
 
         Every process gets all of the rows.
@@ -76,8 +87,31 @@ class Objective(ABC):
         return sum(row.target_count for row in rows)
 
     @abstractmethod
-    def loss(self, rows: Sequence[Row], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:
+    def loss(self, rows: Sequence[Any], batch: Batch, scores: Scores) -> dict[str, Tensor]:
         """Sums over one micro-batch, as scalars: "loss", and any other metric to be divided by the count.
 
-        `batch` is `rows` collated. `logprobs` [N] belongs to `batch.targets`, and is 0 where those are padding.
+        `rows` are some of those that `collect` gave, and `batch` is they as tensors. `scores.logprobs` [N] belongs to
+        `batch.targets`, and is 0 where those are padding.
         """
+
+
+def objective_for(recipe: Recipe) -> Objective:
+    method = method_of(recipe)
+    kind = method.objective()
+    if inspect.isabstract(kind):
+        raise InputError(f"method: {method.name} needs a method `loss(self, rows, batch, scores)`.")
+    return kind(recipe)
+
+
+def loss_sums(objective: Objective, rows: Sequence[Row], batch: Batch, scores: Scores) -> dict[str, Tensor]:
+    """`objective.loss`, held to its contract, since a user may have written it."""
+    sums, name = objective.loss(rows, batch, scores), f"{type(objective).__name__}.loss"
+    if not isinstance(sums, dict) or "loss" not in sums:
+        raise InputError(f'{name} must return a dict such as {{"loss": total}}, not {sums!r:.60}.')
+    for key, value in sums.items():
+        if not isinstance(value, Tensor) or value.ndim:
+            found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise InputError(f"{name} returned {found} as {key!r}. Return a tensor's `.sum()` over the micro-batch.")
+    if scores.logprobs.requires_grad and not sums["loss"].requires_grad:
+        raise InputError(f"{name} returned a loss that does not depend on `scores`, so nothing could be learnt.")
+    return sums

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from areno.data import Row
 from areno.data.batch import Batch
+from areno.engine import Needs, Scores
 from areno.objectives.objective import Objective
 
 
 class SFT(Objective):
-    summed = True
+    needs = Needs(summed=True)
 
-    def loss(self, rows: Sequence[Row], batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:
-        return {"loss": -logprobs.sum()}
+    def loss(self, rows: Sequence[Row], batch: Batch, scores: Scores) -> dict[str, Tensor]:
+        return {"loss": -scores.logprobs.sum()}

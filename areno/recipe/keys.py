@@ -57,6 +57,8 @@ def _options(schema: dict[str, Any]) -> Iterator[str]:
     elif "enum" in schema or "const" in schema or schema["type"] == "boolean":
         values = [schema["const"]] if "const" in schema else schema.get("enum", [True, False])
         yield from (f"`{value if isinstance(value, str) else json.dumps(value)}`" for value in values)
+    elif "examples" in schema:
+        yield from (f"`{example}`" for example in schema["examples"])
     elif schema["type"] == "array":
         yield "a list"
     elif schema["type"] != "null":

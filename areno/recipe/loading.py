@@ -1,7 +1,7 @@
 """From a file, a bundled name or a mapping to a checked `Recipe`, and back to a file."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from importlib import resources
 from pathlib import Path
@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 
 from areno.errors import InputError
 from areno.recipe.keys import section_at
+from areno.recipe.methods import METHODS
 from areno.recipe.mistakes import explain
 from areno.recipe.schema import Recipe
 from areno.recipe.values import Section
@@ -26,8 +27,16 @@ def bundled_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_recipe(source: str | Path | Mapping[str, Any] | Recipe, overrides: Iterable[str] = ()) -> Recipe:
-    """Reads and checks a recipe. `overrides` are `dotted.key=value`, with paths relative to the working directory."""
+def load_recipe(
+    source: str | Path | Mapping[str, Any] | Recipe,
+    overrides: Iterable[str] = (),
+    *,
+    complete: Callable[[dict[str, Any]], None] | None = None,
+) -> Recipe:
+    """Reads and checks a recipe. `overrides` are `dotted.key=value`, with paths relative to the working directory.
+
+    `complete` may add to the values before they are checked.
+    """
     places: dict[Key, str]
     if isinstance(source, Recipe | Mapping):
         values, places = _plain(source), {(): "recipe"}
@@ -38,6 +47,8 @@ def load_recipe(source: str | Path | Mapping[str, Any] | Recipe, overrides: Iter
         key = _override(values, override)
         places = {known: place for known, place in places.items() if known[: len(key)] != key} | {key: override}
         places |= {key[:end]: override for end in range(len(key)) if key[:end] not in places}
+    if complete:
+        complete(values)
 
     def place_of(key: Key) -> str:
         return next(places[key[:end]] for end in range(len(key), -1, -1) if key[:end] in places)
@@ -46,9 +57,9 @@ def load_recipe(source: str | Path | Mapping[str, Any] | Recipe, overrides: Iter
         recipe = Recipe.model_validate(values)
     except ValidationError as error:
         raise InputError(explain(error, values, place_of)) from None
-    for method in {"dpo", "grpo"} - {recipe.method}:
+    for method in (METHODS.keys() & Recipe.model_fields.keys()) - {recipe.method}:
         if getattr(recipe, method) != Recipe.model_fields[method].default and not isinstance(source, Recipe):
-            log.warning(f"{place_of((method,))}: `{method}` has no effect, since the method is {recipe.method}.")
+            log.warning(f"{place_of((method,))}: `{method}` has no effect, since the method is {recipe.method_name}.")
     return recipe
 
 

@@ -1,7 +1,6 @@
 """Every key of a recipe, with its type, default and meaning."""
 
 import math
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,13 +14,13 @@ from pydantic import (
     model_validator,
 )
 
-from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section, locate
+from areno.recipe.methods import METHODS, sft
+from areno.recipe.user_code import IN_A_FILE, locate_file
+from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
-
-DEFAULT_LR = {"sft": (2e-4, 2e-5), "dpo": (2e-5, 1e-6), "grpo": (2e-5, 1e-6)}
-"""By method: with LoRA, and for all weights."""
+OwnMethod = Annotated[str, Field(pattern=IN_A_FILE, examples=["FILE.py:CLASS"])]
 
 
 class HyperConnections(Section):
@@ -249,8 +248,7 @@ class Reward(Section):
     @field_validator("name", mode="before")
     @classmethod
     def _locate_file(cls, name: Any) -> Any:
-        # The function's name rides along as part of the file's.
-        return locate(name) if isinstance(name, str) and re.search(r"\.py:\w+$", name) else name
+        return locate_file(name)
 
     @model_validator(mode="after")
     def _regex_has_pattern(self) -> "Reward":
@@ -290,8 +288,8 @@ class Recipe(Section):
 
     model: Model
     """The model to start from: a hub id or a folder, or a mapping."""
-    method: Literal["sft", "dpo", "grpo"] = "sft"
-    """Learn from examples (`sft`), from preferences (`dpo`) or from rewards (`grpo`)."""
+    method: Literal["sft", "dpo", "grpo"] | OwnMethod = "sft"
+    """Learn from examples (`sft`), from preferences (`dpo`), from rewards (`grpo`), or by a loss of your own."""
     data: Data
     """What to train on: a mapping, or just the value of `data.train`."""
     lora: Lora | Literal[False] = Lora()
@@ -307,6 +305,21 @@ class Recipe(Section):
     output: Path = Path("runs/run")
     """The run folder, relative to the working directory. A recipe file's default is `runs/` and the file's name."""
 
+    @property
+    def sources(self) -> list[Source]:
+        """Those of the training data and of the held-out data."""
+        return self.data.train + (self.data.eval if isinstance(self.data.eval, list) else [])
+
+    @property
+    def method_name(self) -> str:
+        """The method, without the path of a file that it is in."""
+        return self.method.rpartition(":")[2]
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _locate_file(cls, name: Any) -> Any:
+        return locate_file(name)
+
     @field_validator("lora", mode="before")
     @classmethod
     def _switch(cls, lora: Any) -> Any:
@@ -316,11 +329,10 @@ class Recipe(Section):
     def _agree(self) -> "Recipe":
         if self.model.quantize != "none" and not self.lora:
             raise ValueError("model.quantize: quantized weights are frozen, so it cannot go with `lora: false`")
-        if self.method == "grpo" and not self.grpo.rewards:
-            raise ValueError("method: grpo needs a reward; add one, such as `grpo: {rewards: final_number}`")
-        if self.data.overlong in {"sft": (), "dpo": ("split",), "grpo": ("split", "truncate")}[self.method]:
-            raise ValueError(f"data.overlong: {self.method} cannot {self.data.overlong} a row; use `drop`")
+        # A file's own method has sft's defaults, because opening a stored run must not run code.
+        method = METHODS.get(self.method, sft)(self)
+        method.check(self)
         if "lr" not in self.train.model_fields_set:
-            with_lora, without = DEFAULT_LR[self.method]
+            with_lora, without = method.lr
             self.train = self.train.model_copy(update={"lr": with_lora if self.lora else without})
         return self

@@ -5,14 +5,14 @@ import inspect
 import json
 import math
 import re
-import runpy
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from areno.errors import InputError
+from areno.recipe import user_code
+from areno.recipe.from_python import FUNCTION, GivenReward
+from areno.recipe.schema import Reward
 from areno.rl import answers
 
 if TYPE_CHECKING:
@@ -25,35 +25,22 @@ MATCHERS = {"exact_match": answers.exact_match, "final_number": answers.final_nu
 BUILT_IN = (*MATCHERS, "regex", "valid_json")
 
 
-class RewardSettings(Protocol):
-    """An entry of a recipe's `grpo.rewards`."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def weight(self) -> float: ...
-    @property
-    def field(self) -> str: ...
-    @property
-    def pattern(self) -> str | None: ...
-
-
 @dataclass(frozen=True)
 class _Term:
-    settings: RewardSettings
+    settings: Reward
     function: RewardFunction
 
 
 class Rewards:
     """A recipe's rewards, loaded. `where` is always the row's place, such as "train.jsonl:12", for messages."""
 
-    def __init__(self, settings: Iterable[RewardSettings]) -> None:
+    def __init__(self, settings: Iterable[Reward]) -> None:
         self._terms: dict[str, _Term] = {}
         files: dict[str, dict[str, Any]] = {}
         for position, entry in enumerate(settings, 1):
             label = entry.name.rpartition(":")[2]
             label = f"{label}_{position}" if label in self._terms else label
-            function = _built_in(entry) if entry.name in BUILT_IN else _from_file(entry.name, files)
+            function = _built_in(entry) if entry.name in BUILT_IN else _checked(entry.name, _find(entry, files))
             self._terms[label] = _Term(entry, function)
 
     def check_all(self, data: "Prepared") -> None:
@@ -90,7 +77,7 @@ def _evaluate(term: _Term, completion: str, fields: Fields, where: str) -> float
         # A copy, so that a function that edits its row cannot change what the next completion is held against.
         value = term.function(completion, copy.deepcopy(fields))
     except Exception as error:
-        raise InputError(f"{culprit} raised {_describe(error)} on the completion {completion!r}.") from error
+        raise InputError(f"{culprit} raised {user_code.describe(error)} on the completion {completion!r}.") from error
     try:
         number = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -100,7 +87,7 @@ def _evaluate(term: _Term, completion: str, fields: Fields, where: str) -> float
     return number
 
 
-def _built_in(entry: RewardSettings) -> RewardFunction:
+def _built_in(entry: Reward) -> RewardFunction:
     if entry.name in MATCHERS:
         return lambda completion, fields: MATCHERS[entry.name](completion, _as_text(fields[entry.field]))
     if entry.name == "valid_json":
@@ -114,22 +101,21 @@ def _built_in(entry: RewardSettings) -> RewardFunction:
     return lambda completion, fields: pattern.search(completion) is not None
 
 
-def _from_file(name: str, files: dict[str, dict[str, Any]]) -> RewardFunction:
-    """Loads "file.py:function". `files` holds the globals of the files already run, so that each runs once."""
-    path, _, attribute = name.rpartition(":")
+def _find(entry: Reward, files: dict[str, dict[str, Any]]) -> RewardFunction:
+    """A user's function. `files` holds the globals of the files already run, so that each runs once."""
+    if isinstance(entry, GivenReward):
+        return entry.function
+    path, _, attribute = entry.name.rpartition(":")
+    if entry.name.startswith(FUNCTION):
+        raise InputError(f"The reward {attribute} is a function from Python. Pass it to `areno.train` in `rewards`.")
     if not path:
-        raise InputError(f"There is no reward {name!r}. Use {', '.join(BUILT_IN)} or file.py:function.")
-    if not Path(path).is_file():
-        raise InputError(f"The reward file {path} does not exist.")
+        raise InputError(f"There is no reward {entry.name!r}. Use {', '.join(BUILT_IN)} or file.py:function.")
     if path not in files:
-        try:
-            files[path] = runpy.run_path(path, run_name="areno_rewards")
-        except Exception as error:
-            raise InputError(f"Loading the reward file {path} raised {_describe(error)}.") from error
-    function = files[path].get(attribute)
-    if not callable(function):
-        defined = [key for key, value in files[path].items() if inspect.isfunction(value)]
-        raise InputError(f"{path} has no function {attribute!r}. It has: {', '.join(defined) or 'none'}.")
+        files[path] = user_code.run_file(path, "reward")
+    return user_code.pick(files[path], path, attribute, "function", inspect.isfunction)
+
+
+def _checked(name: str, function: RewardFunction) -> RewardFunction:
     try:
         inspect.signature(function).bind("completion", {})
     except TypeError:
@@ -142,11 +128,3 @@ def _from_file(name: str, files: dict[str, dict[str, Any]]) -> RewardFunction:
 
 def _as_text(answer: Any) -> str:
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
-
-
-def _describe(error: Exception) -> str:
-    """The error and the line that raised it, since the command line shows no traceback."""
-    if isinstance(error, SyntaxError):
-        return f"{type(error).__name__}: {error}"
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from areno.errors import InputError
 from areno.recipe import Recipe, load_recipe, write_recipe
+from areno.recipe.from_python import SAVED_ROWS, GivenRows
 from areno.runs import atomic
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ CONTENTS = (
     "report.html",
     "tensorboard",
     "recipe.yaml",
+    *SAVED_ROWS.values(),
 )
 """What a run writes beside run.json. Nothing else in the folder is ever removed."""
 
@@ -97,6 +100,13 @@ class RunFolder:
         with atomic.writing(self.path / "recipe.yaml") as draft:
             write_recipe(recipe, draft)
 
+    def save_rows(self, recipe: Recipe) -> None:
+        """Keeps the rows that came from memory, for resuming and for `areno eval`."""
+        for source in recipe.sources:
+            if isinstance(source, GivenRows):
+                with atomic.writing(Path(str(source.path))) as draft:
+                    shutil.copyfile(source.draft, draft)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other processes out. The system lifts the lock when its holder dies."""
@@ -139,9 +149,12 @@ class RunFolder:
                 )
         return None
 
-    def clear(self) -> None:
+    def clear(self, recipe: Recipe) -> None:
+        """Removes what an earlier run wrote, but not its saved rows if the new run reads them."""
+        read = {Path(source.path).resolve() for source in recipe.sources if source.path}
         for name in CONTENTS:
-            atomic.remove(self.path / name)
+            if name not in SAVED_ROWS.values() or (self.path / name).resolve() not in read:
+                atomic.remove(self.path / name)
 
     def _check_same_recipe(self, recipe: Recipe) -> None:
         refused = []

@@ -21,7 +21,7 @@ from areno.trainer.distributed.devices import Devices
 from areno.trainer.graphs import Shape
 from areno.trainer.learner import Learner
 from areno.trainer.memory import GRAIN, MemoryPlan, filler, plan_memory
-from areno.trainer.optim.guard import Optimizer
+from areno.trainer.optim.guard import GuardedOptimizer
 from areno.trainer.schedule import Schedule
 from areno.trainer.scorer import Scorer
 
@@ -35,7 +35,7 @@ def assemble(
     schedule: Schedule,
     devices: Devices,
     earlier: dict[str, Any] | None,
-) -> tuple[Learner, Optimizer, dict[str, Any]]:
+) -> tuple[Learner, GuardedOptimizer, dict[str, Any]]:
     """Gives the learner, its optimiser, and the facts about them for run.json. `earlier` is that of a run to resume."""
     device, sharded = devices.device, recipe.train.parallel == "fsdp"
     if sharded and recipe.model.quantize != "none":
@@ -43,8 +43,8 @@ def assemble(
     dtype = chosen_dtype(recipe.model, device)
     home = torch.device("cpu") if sharded else device  # a model to be sharded need not fit on one device
     if earlier and earlier["model_revision"]:  # a branch on the hub may have moved since
-        recipe = recipe.model_copy(deep=True)
-        recipe.model.revision = earlier["model_revision"]
+        pinned = recipe.model.model_copy(update={"revision": earlier["model_revision"]})
+        recipe = recipe.model_copy(update={"model": pinned})
     model = trainable_model(recipe, tokenizer, dtype, home)
     objective.prepare(model)
     check_context(model, recipe, schedule.data.longest)
@@ -68,14 +68,14 @@ def assemble(
     if leak:
         log.warning("rows are padded instead of packed: %s", leak)
 
-    scorer = Scorer(model, dtype, summed=objective.summed, temperature=objective.temperature)
+    scorer = Scorer(model, dtype, objective.needs)
     if not recipe.lora and dtype != torch.float32:
         # Autocast leaves a lookup alone, and the residual stream would stay in float32 from there on.
         model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
     if sharded:
         parallel.shard(scorer, devices)
-    has_unused_weights = _rehearse(scorer, device)
-    optimizer = Optimizer(model, recipe.train, dtype)
+    has_unused_weights = _try_adapters(scorer, device)
+    optimizer = GuardedOptimizer(model, recipe.train, dtype)
 
     plan = _earlier_plan(earlier, recipe, facts) or plan_memory(
         recipe,
@@ -115,9 +115,9 @@ def _check_same_base(earlier: dict[str, Any], facts: dict[str, Any], recipe: Rec
         raise InputError(f"cannot resume: the frozen weights are not those that the run started with; {cause}")
 
 
-def _rehearse(scorer: Scorer, device: torch.device) -> bool:
+def _try_adapters(scorer: Scorer, device: torch.device) -> bool:
     """One short pass, to see that every adapter learns. Gives whether some weight, such as an indexer's, is unused."""
-    scorer(collate([filler(16)], target_count=16).to(device)).logprobs.sum().backward()
+    scorer.rehearse(collate([filler(16)], target_count=16).to(device))
     check_adapters(scorer.model)
     return any(weight.requires_grad and weight.grad is None for weight in scorer.parameters())
 

@@ -13,6 +13,7 @@ from areno.errors import InputError
 from areno.runs import atomic, checkpoint
 from areno.runs.folder import RunFolder
 from areno.trainer.distributed.devices import Devices, whole
+from areno.trainer.optim.guard import GuardedOptimizer
 
 
 class Checkpoints:
@@ -50,8 +51,9 @@ class Checkpoints:
 
 
 @torch.no_grad()
-def restore(path: Path, state: dict[str, Tensor]) -> int:
-    """Copies a checkpoint into the tensors of `state`, and gives its step."""
+def restore(path: Path, optimizer: GuardedOptimizer) -> int:
+    """Copies a checkpoint into the weights and the optimiser's state, and gives its step."""
+    state = optimizer.state()
     missing = set(state)
     for name, saved in checkpoint.read_tensors(path):
         if name not in state or state[name].shape != saved.shape:
@@ -63,6 +65,7 @@ def restore(path: Path, state: dict[str, Tensor]) -> int:
         missing.remove(name)
     if missing:
         raise InputError(f"{path} is of another model: it has no {min(missing)}")
+    optimizer.reset_counts()
     return checkpoint.step_of(path)
 
 

@@ -16,13 +16,14 @@ from areno.models.added_streams import add_streams
 from areno.models.context import check_context
 from areno.models.load import load_config
 from areno.models.precision import chosen_dtype
-from areno.recipe import Recipe
+from areno.recipe import Recipe, method_of
+from areno.trainer.optim import OPTIMIZERS
 
 MOST_TOKENS = {"cuda": 8192, "cpu": 1024}
 """Beyond these, a larger micro-batch is no faster."""
 
 _QUANTIZED_BYTES = {"nf4": 0.516, "fp8": 1.0}  # per weight, scales included
-_OPTIMIZER_BYTES = {"adamw": 16, "sgd": 8}  # a float32 weight, its gradient and its moments
+_TRAINED_BYTES = 8  # a float32 weight and its gradient
 # What a layer keeps for the backward pass, as measured multiples of its projections' outputs.
 _FUSED_SHARE, _STOCK_SHARE = 1.4, 2.1
 _INPUTS_SHARE = 0.7  # more, where the weights' gradients need the projections' inputs, or autocast copies them
@@ -106,7 +107,7 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
         parameters=parameters,
         trainable_parameters=trainable,
         weights=weights,
-        optimizer=trainable * _OPTIMIZER_BYTES[recipe.train.optimizer],
+        optimizer=trainable * (_TRAINED_BYTES + OPTIMIZERS[recipe.train.optimizer].state_bytes),
         activations=activations(max(tokens, longest_row), setting not in ("auto", False)),
         least_activations=activations(fewest, setting is not False),
     )
@@ -114,9 +115,8 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
 
 def _micro_batch(recipe: Recipe, rows: Dataset, device: torch.device) -> tuple[int, int]:
     """The tokens in a micro-batch at full speed, and in the longest row."""
-    lengths, count = rows.token_counts, recipe.train.batch_size
-    if recipe.method == "grpo":  # these rows are only the prompts
-        lengths, count = lengths + recipe.grpo.max_new_tokens, count * recipe.grpo.group_size
+    method = method_of(recipe)
+    lengths, count = rows.token_counts + method.new_tokens, recipe.train.batch_size * method.completions
     tokens = recipe.train.micro_batch_tokens
     wanted = MOST_TOKENS[device.type] if tokens == "auto" else tokens
     return min(wanted, int(lengths.mean() * count)), int(lengths.max())

@@ -53,7 +53,7 @@ class Graphs:
             # Compiling kernels and making workspaces cannot be captured, so each mode first runs for real.
             with torch.no_grad():
                 scorer.eval()(blank(largest))
-            scorer.train()(blank(largest)).logprobs.sum().backward()
+            scorer.train().rehearse(blank(largest))
             torch.cuda.empty_cache()
 
             # Largest first: the others then fit into the blocks that it leaves in the pool.
@@ -73,13 +73,16 @@ class Graphs:
 
 
 class _Graph:
-    """Reads `batch` and writes `output`; then, in training, reads `upstream` and adds to the weights' gradients."""
+    """Reads `batch` and writes `output`; then, in training, reads `upstream` and adds to the weights' gradients.
+
+    `output` is all the scores end to end, so that one hook gets the gradients of all of them.
+    """
 
     def __init__(self, scorer: Scorer, batch: Batch, pool: Any) -> None:
         def forward() -> Tensor:
-            logprobs, auxiliary_loss = scorer(batch)
-            self.has_auxiliary_loss = auxiliary_loss is not None
-            return logprobs if auxiliary_loss is None else torch.cat([logprobs, auxiliary_loss.view(1)])
+            scores = {name: value for name, value in scorer(batch)._asdict().items() if value is not None}
+            self.shapes = {name: value.shape for name, value in scores.items()}
+            return torch.cat([value.flatten() for value in scores.values()])
 
         self.batch = batch
         self.forward, output = _capture(forward, pool)
@@ -89,13 +92,14 @@ class _Graph:
             self.backward, _ = _capture(lambda: _add_gradients(scorer, output, self.upstream), pool)
 
     def __call__(self, batch: Batch) -> Scores:
-        for name in ("input_ids", "position_ids", "rows", "targets"):
-            getattr(self.batch, name).copy_(getattr(batch, name))
+        for recorded, tensor in zip(self.batch.tensors(), batch.tensors(), strict=True):
+            recorded.copy_(tensor)
         self.forward.replay()
         output = self.output.clone()  # the next graph may use this memory
         if self.backward is not None:
             output.requires_grad_().register_hook(self._replay_backward)
-        return Scores(output[:-1], output[-1]) if self.has_auxiliary_loss else Scores(output, None)
+        parts = zip(self.shapes.items(), output.split([shape.numel() for shape in self.shapes.values()]), strict=True)
+        return Scores(**{name: part.view(shape) for (name, shape), part in parts})
 
     def _replay_backward(self, gradient: Tensor) -> None:
         assert self.backward is not None

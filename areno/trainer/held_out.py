@@ -9,24 +9,24 @@ from typing import Any
 import torch
 
 from areno.data import Row
-from areno.objectives.objective import Objective
+from areno.objectives.objective import Objective, loss_sums
 from areno.trainer.learner import Learner
 
 ROWS_AT_ONCE = 512
 
 
 def evaluate(learner: Learner, objective: Objective, rows: Iterable[Row]) -> dict[str, float]:
-    """`eval_loss` and the objective's other metrics. What `sample` notes, such as a reward, is a mean over rows."""
+    """`eval_loss` and the objective's other metrics. What `collect` notes, such as a reward, is a mean over rows."""
     sums: Any = Counter()
     notes: Any = Counter()
     count, seen, remaining = 0, 0, iter(rows)
     while chunk := list(islice(remaining, ROWS_AT_ONCE)):
-        sampled, noted = objective.sample(learner, chunk, 0)
+        collected, noted = objective.collect(learner, chunk, 0)
         notes.update({name: value * len(chunk) for name, value in noted.items() if isinstance(value, int | float)})
         seen += len(chunk)
-        if objective.count(sampled):
-            sums.update(learner.within_memory(partial(_sums, learner, objective, sampled), sampled))
-            count += objective.count(sampled)
+        if objective.count(collected):
+            sums.update(learner.within_memory(partial(_sums, learner, objective, collected), collected))
+            count += objective.count(collected)
     means = {name: value / count for name, value in sums.items()} | {
         name: value / seen for name, value in notes.items()
     }
@@ -37,6 +37,6 @@ def _sums(learner: Learner, objective: Objective, rows: Sequence[Row]) -> dict[s
     sums: Any = Counter()
     with learner.evaluating():
         for group, batch, scores, counts in learner.passes(rows):
-            terms = objective.loss(group, batch, scores.logprobs)
+            terms = loss_sums(objective, group, batch, scores)
             sums.update({name: value.float() * counts for name, value in terms.items()})
     return dict(zip(sums, learner.devices.sum(torch.stack(list(sums.values()))).tolist(), strict=True))

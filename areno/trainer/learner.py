@@ -1,4 +1,4 @@
-"""The model in training, on its devices: rows in, log-probabilities out, a micro-batch at a time."""
+"""The model in training, on its devices: rows in, scores out, a micro-batch at a time."""
 
 import gc
 import logging

@@ -10,12 +10,12 @@ from accelerate.utils import set_seed
 from torch import Tensor
 
 from areno.data import Dataset, Row
-from areno.objectives.objective import Objective
+from areno.objectives.objective import Objective, loss_sums
 from areno.trainer.checkpoints import Checkpoints
 from areno.trainer.held_out import evaluate
 from areno.trainer.learner import Learner
 from areno.trainer.logging.journal import Journal
-from areno.trainer.optim.guard import Optimizer
+from areno.trainer.optim.guard import GuardedOptimizer
 from areno.trainer.schedule import Schedule
 from areno.trainer.stopping import stop_requests
 
@@ -23,46 +23,77 @@ from areno.trainer.stopping import stop_requests
 def fit(
     learner: Learner,
     objective: Objective,
-    optimizer: Optimizer,
+    optimizer: GuardedOptimizer,
     schedule: Schedule,
     held_out: Dataset | None,
     journal: Journal,
     checkpoints: Checkpoints,
     done: int,
 ) -> int:
-    """Trains from step `done` to the last one, or until a signal comes. Gives the number of steps done.
+    """Trains on from step `done` until the last, a listener or a signal ends it. Gives the number of steps done.
 
-    Nothing in a step waits for the device. The host runs ahead, and prepares the next step while this one computes.
+    Nothing in a step leaves the device idle. The host runs ahead, and prepares the next step while this one computes.
     """
 
-    def evaluate_if_due(step: int) -> None:
-        if held_out and schedule.evaluates(step):
+    def evaluate_at(step: int) -> None:
+        if held_out:
             with journal.pausing("evaluating"):
                 journal.add_evaluation(step, evaluate(learner, objective, held_out))
 
-    evaluate_if_due(done)
+    if schedule.evaluates(done):
+        evaluate_at(done)
     with stop_requests() as signals:
-        for step in range(done + 1, schedule.steps + 1):
+        while done < schedule.steps and not journal.enough:
+            step = done + 1
             set_seed(schedule.seed(step, learner.devices.rank))
             lr = schedule.lr(step)
-            rows, notes = objective.sample(learner, schedule.rows(step), step)
-            updates = []
-            for _ in range(objective.updates if objective.count(rows) else 0):
-                means = learner.within_memory(partial(accumulate, learner, objective, optimizer, rows), rows)
-                updates.append(means | optimizer.step(means["loss"], lr))
+            rows, notes = objective.collect(learner, schedule.rows(step), step)
+            updates = update(learner, objective, optimizer, journal, rows, lr)
+            if journal.enough:
+                break
             journal.add_step(step, rows, updates, {"lr": lr, **notes})
+            done = step
 
             stopping = learner.devices.any(bool(signals)) and step < schedule.steps
             if stopping or schedule.saves(step):
                 with journal.pausing("saving"):
                     checkpoints.save(step, optimizer.state())
-            if stopping:
-                return step
-            evaluate_if_due(step)
-    return schedule.steps
+            if stopping and not journal.enough:
+                return done
+            if schedule.evaluates(step):
+                evaluate_at(step)
+        if not schedule.evaluates(done):  # a run that ends early also ends with an evaluation
+            evaluate_at(done)
+    return done
 
 
-def accumulate(learner: Learner, objective: Objective, optimizer: Optimizer, rows: Sequence[Row]) -> dict[str, Tensor]:
+def update(
+    learner: Learner,
+    objective: Objective,
+    optimizer: GuardedOptimizer,
+    journal: Journal,
+    rows: Sequence[Row],
+    lr: float,
+) -> list[dict[str, Tensor]]:
+    """Makes a step's optimiser updates, and gives the scalars of each.
+
+    The step before is reported between the backward pass and the update. The device has that pass to work on meanwhile,
+    and if a listener then ends the run, the weights are still those of the step that it saw.
+    """
+    updates = []
+    for _ in range(objective.updates if objective.count(rows) else 0):
+        means = learner.within_memory(partial(accumulate, learner, objective, optimizer, rows), rows)
+        journal.catch_up()
+        if journal.enough:
+            break
+        updates.append(means | optimizer.step(means["loss"], lr))
+    journal.catch_up()  # for a step that has nothing to learn from
+    return updates
+
+
+def accumulate(
+    learner: Learner, objective: Objective, optimizer: GuardedOptimizer, rows: Sequence[Row]
+) -> dict[str, Tensor]:
     """Leaves the gradient of the rows' mean loss in the weights, and gives the objective's means.
 
     Every micro-batch on every device is divided by the same count, so how the rows are split does not matter.
@@ -72,11 +103,11 @@ def accumulate(learner: Learner, objective: Objective, optimizer: Optimizer, row
     sums: Any = Counter()
     # Devices average their gradients, and the sum is wanted.
     factor = optimizer.loss_scale * (learner.devices.count / count)
-    for group, batch, (logprobs, auxiliary_loss), counts in learner.passes(rows):
-        terms = objective.loss(group, batch, logprobs)
+    for group, batch, scores, counts in learner.passes(rows):
+        terms = loss_sums(objective, group, batch, scores)
         loss = terms["loss"]
-        if auxiliary_loss is not None:  # a router's balance, which is a mean over targets whatever `count` counts
-            terms["auxiliary_loss"] = auxiliary_loss * (count * batch.target_count / targets)
+        if scores.auxiliary_loss is not None:  # a router's balance: a mean over targets, whatever `count` counts
+            terms["auxiliary_loss"] = scores.auxiliary_loss * (count * batch.target_count / targets)
             loss = loss + terms["auxiliary_loss"]
         (loss * counts * factor).backward()
         sums.update({name: value.detach().float() * counts for name, value in terms.items()})

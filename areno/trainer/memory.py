@@ -14,7 +14,7 @@ import torch
 from areno.data import Row, TokenSequence, balance, micro_batches
 from areno.data.batch import collate
 from areno.engine import set_checkpointing
-from areno.recipe import Recipe
+from areno.recipe import Recipe, method_of
 from areno.recipe.schema import Train
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.estimate import MOST_TOKENS, activation_bytes
@@ -53,14 +53,14 @@ def plan_memory(
     recipe: Recipe, scorer: Scorer, schedule: Schedule, devices: Devices, *, packing: bool, capturable: bool
 ) -> MemoryPlan:
     """Call it once the optimiser's state is allocated. On a GPU it tries passes out, which spoils the gradients."""
-    settings, device = recipe.train, devices.device
+    settings, device, method = recipe.train, devices.device, method_of(recipe)
     shares = _sample_shares(schedule, devices.count)
     longest_row = int(schedule.data.token_counts[schedule.visited()].max())
     longest = min(longest_row, schedule.data.longest)  # of a sequence; a row may have two
     largest = _round_up(max(_size(share, packing) for share in shares))
-    if recipe.method == "grpo":  # these rows are only the prompts
-        longest_row = longest = longest + recipe.grpo.max_new_tokens
-        largest = _round_up(longest * settings.batch_size * recipe.grpo.group_size)
+    if method.new_tokens:  # these rows are only the prompts
+        longest_row = longest = longest + method.new_tokens
+        largest = _round_up(longest * settings.batch_size * method.completions)
     candidates = _candidates(settings, device, largest, longest_row, packing)
 
     if device.type != "cuda":
@@ -85,7 +85,7 @@ def plan_memory(
     if plan.checkpointing and not torch.equal(generator, torch.cuda.get_rng_state()):
         return plan
     if wish == "auto":
-        if recipe.method == "grpo" or not _launch_bound(scorer, _passes(shares, plan)):
+        if method.new_tokens or not _launch_bound(scorer, _passes(shares, plan)):
             return plan
         # The next smaller micro-batch with graphs is faster than this one waiting for the host.
         sizes = [other for other in candidates[candidates.index(plan) :] if other.checkpointing == plan.checkpointing]
@@ -160,7 +160,7 @@ def _try_out(scorer: Scorer, plan: MemoryPlan, longest: int, longest_row: int, d
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     try:
-        scorer(batch).logprobs.sum().backward()
+        scorer.rehearse(batch)
         return torch.cuda.max_memory_allocated() - before
     except torch.OutOfMemoryError:
         pass

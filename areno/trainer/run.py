@@ -4,8 +4,8 @@ import logging
 import platform
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,10 +16,7 @@ from safetensors import SafetensorError
 from areno.data import Prepared, load_tokenizer, prepare
 from areno.errors import InputError, RunStoppedError
 from areno.inference.questions import answer_samples
-from areno.objectives.dpo import DPO
-from areno.objectives.grpo import GRPO
-from areno.objectives.objective import Objective
-from areno.objectives.sft import SFT
+from areno.objectives.objective import Objective, objective_for
 from areno.recipe import Recipe
 from areno.runs.folder import FORMAT, RunFolder, differences
 from areno.runs.samples import save_samples
@@ -29,7 +26,10 @@ from areno.trainer.checkpoints import Checkpoints, restore
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.final import save_final
 from areno.trainer.logging.journal import Journal
-from areno.trainer.logging.trackers import check_installed
+from areno.trainer.logging.listener import Callback, Listener, Metrics
+from areno.trainer.logging.metrics_file import MetricsFile
+from areno.trainer.logging.progress import progress
+from areno.trainer.logging.trackers import Tracker, check_installed
 from areno.trainer.loop import fit
 from areno.trainer.schedule import Schedule
 from areno.trainer.stopping import stop_requests
@@ -37,27 +37,32 @@ from areno.version import __version__
 
 log = logging.getLogger(__name__)
 
-OBJECTIVES: dict[str, type[Objective]] = {"sft": SFT, "dpo": DPO, "grpo": GRPO}
+
+@dataclass(frozen=True)
+class Hooks:
+    """What the caller adds to a run. Both are called in the first process only."""
+
+    callbacks: Sequence[Callable[[Metrics], object]]
+    """Each takes every record."""
+    on_close: Callable[[Path], None]
+    """Takes the run folder when the run has ended, in whatever way, and is still locked."""
 
 
-Report = Callable[[Sequence[Path], Path], None]
-
-
-def run(recipe: Recipe, *, resume: bool, overwrite: bool, report: Report) -> Path:
-    """`report` writes the page for a run, however that ends."""
+def run(recipe: Recipe, hooks: Hooks, *, resume: bool, overwrite: bool) -> Path:
     check_installed(recipe.train.trackers)
-    devices, folder = Devices(), RunFolder(recipe.output)
+    devices, folder, objective = Devices(), RunFolder(recipe.output), objective_for(recipe)
     with ExitStack() as held:
         devices.on_main(lambda: held.enter_context(folder.locked()))
         earlier = devices.on_main(lambda: folder.admit(recipe, resume=resume, overwrite=overwrite))
         tokenizer = load_tokenizer(recipe)
         data = prepare(recipe, tokenizer, quiet=not devices.is_main)
+        objective.check(data)
         if earlier:
             _check_same_data(folder, earlier, data)
         if earlier and devices.on_main(lambda: earlier["status"] == "finished" and folder.final.is_dir()):
             log.info("%s has already finished", folder.path)
         else:
-            _Run(recipe, tokenizer, data, devices, earlier).execute(report)
+            _Run(recipe, objective, tokenizer, data, devices, earlier, hooks).execute()
     return folder.path
 
 
@@ -65,11 +70,17 @@ class _Run:
     """Making one loads the model and writes nothing, so an earlier run is replaced only by one that can start."""
 
     def __init__(
-        self, recipe: Recipe, tokenizer: Any, data: Prepared, devices: Devices, earlier: dict[str, Any] | None
+        self,
+        recipe: Recipe,
+        objective: Objective,
+        tokenizer: Any,
+        data: Prepared,
+        devices: Devices,
+        earlier: dict[str, Any] | None,
+        hooks: Hooks,
     ) -> None:
-        self.recipe, self.data, self.devices, self.resumes = recipe, data, devices, bool(earlier)
-        self.folder = RunFolder(recipe.output)
-        self.objective = OBJECTIVES[recipe.method](recipe)
+        self.recipe, self.objective, self.data, self.devices, self.hooks = recipe, objective, data, devices, hooks
+        self.folder, self.resumes = RunFolder(recipe.output), bool(earlier)
         self.schedule = Schedule(recipe.train, data.train)
         self.checkpoints = Checkpoints(self.folder, devices, recipe.train.keep)
         self.checkpoint = self.checkpoints.latest() if earlier else None
@@ -90,17 +101,16 @@ class _Run:
             "recipe": recipe.model_dump(mode="json"),
         }
 
-    def execute(self, report: Report) -> None:
-        self.report = report
+    def execute(self) -> None:
         with _explaining(self.folder):
             self.devices.on_main(self._open)
             try:
-                done = self._train()
+                done, finished = self._train()
             except BaseException:
                 with suppress(OSError):  # the first error is the one to tell
                     self._close("failed")
                 raise
-            if done < self.schedule.steps:
+            if not finished:
                 self._close("stopped")
                 raise RunStoppedError(f"stopped after step {done} of {self.schedule.steps}; add --resume to go on")
             try:
@@ -111,22 +121,33 @@ class _Run:
             log.warning("every step was skipped, so the result is the model that the run started with")
         log.info("the result is in %s, and the report in %s", self.folder.final, self.folder.path / "report.html")
 
-    def _train(self) -> int:
+    def _train(self) -> tuple[int, bool]:
+        """Gives the number of steps done, and whether the run has finished."""
         learner, objective, optimizer, schedule = self.learner, self.objective, self.optimizer, self.schedule
         objective.start(learner, self.data, self.checkpoints.once, schedule.visited().tolist())
         if self.checkpoint:
-            done = restore(self.checkpoint, optimizer.state())
+            done = restore(self.checkpoint, optimizer)
         else:
             done = 0
             self._add_samples("before")
         if self.resumes:
             log.info("resuming after step %d of %d", done, schedule.steps)
-        with Journal(self.folder, learner, self.recipe.train.trackers, done, schedule.steps) as journal:
+        with ExitStack() as stack:
+            journal = Journal(learner, [stack.enter_context(closing(listener)) for listener in self._listeners(done)])
             done = fit(learner, objective, optimizer, schedule, self.data.eval, journal, self.checkpoints, done)
-        if done == schedule.steps:
+            journal.finish(done)
+        if finished := done == schedule.steps or journal.enough:
+            self.facts["steps_done"] = done
             with stop_requests():  # to stop now would only lose the result
                 save_final(self.folder, learner, self.recipe, self._record("finished"))
-        return done
+        return done, finished
+
+    def _listeners(self, done: int) -> Iterator[Listener]:
+        yield progress(done, self.schedule.steps, may_draw=self.devices.is_main)
+        if self.devices.is_main:
+            yield MetricsFile(self.folder, done)
+            yield from (Tracker(name, self.folder, done) for name in dict.fromkeys(self.recipe.train.trackers))
+            yield from map(Callback, self.hooks.callbacks)
 
     def _add_samples(self, moment: Literal["before", "after"]) -> None:
         def answer(model: Any) -> None:
@@ -141,14 +162,15 @@ class _Run:
 
     def _open(self) -> None:
         if not self.resumes:
-            self.folder.clear()
+            self.folder.clear(self.recipe)
         self.folder.save_record(self._record("running"))
+        self.folder.save_rows(self.recipe)
         self.folder.save_recipe(self.recipe)
 
     def _close(self, status: str) -> None:
         if self.devices.is_main:
             self.folder.save_record(self._record(status))
-            self.report([self.folder.path], self.folder.path / "report.html")
+            self.hooks.on_close(self.folder.path)
 
     def _record(self, status: str) -> dict[str, Any]:
         """run.json"""

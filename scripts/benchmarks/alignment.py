@@ -83,18 +83,18 @@ def run_areno(method: str, rows: list[Any], tokenizer: Any, options: Any, watch:
     from unittest.mock import patch
 
     import areno
-    from areno.trainer.run import OBJECTIVES
+    from areno.objectives import dpo, grpo
 
-    class Timed(OBJECTIVES[method]):
+    class Timed({"dpo": dpo.DPO, "grpo": grpo.GRPO}[method]):
         def start(self, policy: Any, data: Any, once: Any, visited: Any) -> None:
             self.restart = lambda: super(Timed, self).start(policy, data, lambda name, compute: compute(), visited)
             self.restart()
 
-        def sample(self, policy: Any, rows: Any, step: int) -> Any:
+        def collect(self, policy: Any, rows: Any, step: int) -> Any:
             watch.before(step)
             if method == "dpo" and step == watch.warm + 1:
                 self.restart()  # the reference pass again, on the clock
-            return super().sample(policy, rows, step)
+            return super().collect(policy, rows, step)
 
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     recipe = {
@@ -107,7 +107,7 @@ def run_areno(method: str, rows: list[Any], tokenizer: Any, options: Any, watch:
     }
     if method == "grpo":
         recipe["grpo"] = {"rewards": f"{__file__}:reward", "group_size": GROUP, "max_new_tokens": NEW_TOKENS}
-    with patch.dict(OBJECTIVES, {method: Timed}):
+    with patch(f"areno.objectives.{method}.{method.upper()}", Timed):
         areno.train(recipe)
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from areno.data import Row, TokenSequence
+from areno.engine import Needs
 from areno.recipe.schema import Train
 from areno.trainer.graphs import Graphs, Shape
-from areno.trainer.optim.guard import Optimizer
+from areno.trainer.optim.guard import GuardedOptimizer
 from areno.trainer.scorer import Scorer
 
 
@@ -19,7 +20,10 @@ def loop_step(model: Any, ids: torch.Tensor) -> Callable[[], None]:
     A graph's memory is not counted as allocated when it replays, so read the peak that this call leaves behind.
     """
     rows = [Row((TokenSequence(row, np.arange(len(row)) > 0),)) for row in ids.int().cpu().numpy()]
-    scorer, optimizer = Scorer(model, torch.bfloat16, summed=True), Optimizer(model, Train(), torch.bfloat16)
+    scorer, optimizer = (
+        Scorer(model, torch.bfloat16, Needs(summed=True)),
+        GuardedOptimizer(model, Train(), torch.bfloat16),
+    )
     graphs = Graphs(scorer, [Shape(ids.numel(), ids.numel())], rows[0], ids.device)
 
     def step() -> None:

@@ -1,9 +1,11 @@
 import numpy as np
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from areno.data import IGNORED, Row, TokenSequence, balance, micro_batches
 from areno.data.batch import collate
+from areno.ops.attention.documents import Documents
 
 TOKENS = st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=1, max_size=12)
 SEQUENCES = TOKENS.map(
@@ -21,7 +23,7 @@ def test_each_row_is_in_one_micro_batch_and_the_budget_holds(rows, budget, packi
     groups = micro_batches(rows, budget, packing=packing)
     assert sorted(id(row) for group in groups for row in group) == sorted(map(id, rows))
     for group in groups:
-        assert len(group) == 1 or collate(group, packing=packing).input_ids.numel() <= budget
+        assert len(group) == 1 or collate(group, packing=packing).model_inputs["input_ids"].numel() <= budget
 
 
 def test_micro_batches_are_few_and_even():
@@ -48,18 +50,22 @@ def test_a_batch_predicts_each_trained_token_from_its_own_sequence(rows, packing
         for at in range(1, len(sequence))
         if sequence.trained[at]
     ]
-    ids, positions = batch.input_ids.flatten().tolist(), batch.position_ids.flatten().tolist()
+    inputs = batch.model_inputs
+    ids, positions = inputs["input_ids"].flatten().tolist(), inputs["position_ids"].flatten().tolist()
     found = [
         (owner, ids[at - positions[at] : at + 1], target)
-        for owner, at, target in zip(batch.owners.tolist(), batch.rows.tolist(), batch.targets.tolist(), strict=True)
+        for owner, at, target in torch.stack([batch.owners, batch.predictors, batch.targets], 1).tolist()
         if target != IGNORED
     ]
     assert found == expected
     assert (batch.target_count, len(batch.targets)) == (len(expected), max(len(expected), target_count))
-    assert batch.input_ids.shape[1] >= length
+    assert inputs["input_ids"].shape[1] >= length
+    torch.testing.assert_close(batch.documents, Documents.from_positions(inputs["position_ids"]))
+    counted = batch.sum_by_sequence((batch.targets != IGNORED).long())
+    assert counted.tolist() == [sequence.target_count for sequence in sequences]
     if packing:
-        assert batch.attention_mask is None
+        assert "attention_mask" not in inputs
         assert positions[batch.token_count :][:1] in ([], [0])
         assert max(positions) < max(map(len, sequences))
     else:
-        assert batch.attention_mask.sum(1).tolist() == list(map(len, sequences))
+        assert inputs["attention_mask"].sum(1).tolist() == list(map(len, sequences))

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 from transformers.models.llama import modeling_llama
 
 import areno
-from areno.engine import packing_leak, score, set_checkpointing
+from areno.engine import packing_leak, set_checkpointing
 from areno.engine.registry import plugins
 from areno.layers import Head, RMSNorm
 from areno.models.adapters import add_lora, check_adapters
@@ -177,17 +177,6 @@ def test_checkpointing_changes_nothing(mode, batch):
     areno.patch(model)
     set_checkpointing(model, mode)
     assert_same(loss_and_gradients(model, packed), expected)
-
-
-@pytest.mark.parametrize("model_type", ["gemma2", "granite"])
-def test_scores_are_the_same_fused_or_not(model_type, batch, device):
-    model, ids = tiny_model(model_type), batch["input_ids"]
-    rows, targets = torch.tensor([0, 20, 37, 0], device=device), torch.tensor([5, 6, 7, -100], device=device)
-    expected = (model(ids).logits.flatten(0, 1) / 0.7).log_softmax(-1)[rows[:3], targets[:3]]
-    for _ in ("stock", "fused"):
-        logprobs = score(model, ids, rows=rows, targets=targets, temperature=0.7).logprobs
-        torch.testing.assert_close(logprobs, torch.cat([expected, expected.new_zeros(1)]))
-        areno.patch(model)
 
 
 @pytest.mark.gpu

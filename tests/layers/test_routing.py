@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 import areno
 from areno.data import Row, TokenSequence
 from areno.data.batch import collate
-from areno.engine import score
+from areno.engine import Needs, score
 from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
 from tests import tiny
 
@@ -40,8 +40,7 @@ def test_scoring_balances_each_document_as_stock_does_it_alone(device, packing, 
     if patched:
         areno.patch(model)
     batch = collate([Row((d,)) for d in documents], packing=packing, length=48, target_count=32).to(device)
-    names = ("input_ids", "position_ids", "attention_mask", "rows", "targets")
-    actual = score(model, **{name: getattr(batch, name) for name in names}).auxiliary_loss
+    actual = score(model, batch.model_inputs, batch.documents, batch.predictors, batch.targets, Needs()).auxiliary_loss
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(torch.autograd.grad(actual, routers), expected_gradients)
 

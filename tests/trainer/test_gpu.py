@@ -75,11 +75,18 @@ def test_a_micro_batch_is_halved_to_make_room_for_graphs(tmp_path, monkeypatch, 
 
 def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch):
     def add_step(journal, step, *arguments, original=Journal.add_step):
-        torch.cuda.set_sync_debug_mode("default")  # it reads the step before
+        torch.cuda.set_sync_debug_mode("default")
         original(journal, step, *arguments)
         torch.cuda.set_sync_debug_mode("error" if step < 8 else "default")
 
+    def catch_up(journal, original=Journal.catch_up):
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("default")  # it reads the step before
+        original(journal)
+        torch.cuda.set_sync_debug_mode(mode)
+
     monkeypatch.setattr(Journal, "add_step", add_step)
+    monkeypatch.setattr(Journal, "catch_up", catch_up)
     try:
         for graphs in (True, False):
             run = train(tmp_path, f"run-{graphs}", train={"eval_every": 0}, engine={"cuda_graphs": graphs})

@@ -286,8 +286,8 @@ def test_a_model_that_has_blown_up_is_no_result(tmp_path, lr, steps):
 def limit_memory(monkeypatch, fits):
     """Has a training pass run out of memory, after it has added to the gradients, unless `fits(model, tokens)`."""
 
-    def score(model, input_ids, original=scorer.score, **options):
-        scores = original(model, input_ids, **options)
+    def score(model, inputs, *rest, original=scorer.score):
+        scores, input_ids = original(model, inputs, *rest), inputs["input_ids"]
         if torch.is_grad_enabled() and running and not fits(model, input_ids.numel()):
             scores.logprobs.sum().backward()
             torch.empty(2**50, device=input_ids.device)
@@ -328,11 +328,3 @@ def test_mistakes_about_the_model_are_input_errors_and_leave_no_run(tmp_path):
     with pytest.raises(InputError, match="safetensors"):
         train(tmp_path)
     assert not (tmp_path / "run/run.json").exists()
-
-
-def test_tensorboard_gets_the_metrics(tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    run = train(tmp_path, train={"trackers": ["tensorboard"]})
-    logged = events.EventAccumulator(str(run / "tensorboard")).Reload()
-    for key in ("loss", "eval_loss"):
-        assert [event.value for event in logged.Scalars(key)] == pytest.approx(tiny.metrics(run, key))

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from areno.data.readers.json import read_json
-from areno.data.readers.record import Known, Record
+from areno.data.readers.record import Known, Record, without_fillers
 from areno.data.readers.table import Opener, read_table
 from areno.errors import InputError
+from areno.recipe.from_python import GivenRows
 from areno.recipe.schema import Source
 from areno.textfile import detect_encoding, open_bytes, open_text
 
@@ -30,6 +31,8 @@ def format_of(path: Path) -> str | None:
 
 def files_of(source: Source) -> list[Path]:
     """The source's files, sorted by name; none for a hub data set."""
+    if isinstance(source, GivenRows):
+        return [source.draft]
     if source.path is None:
         return []
     path = Path(source.path)
@@ -52,6 +55,11 @@ def files_of(source: Source) -> list[Path]:
     raise InputError(f"{path}: no such file. {hint}")
 
 
+def name_of(source: Source, path: Path) -> str:
+    """What messages call one of the source's files."""
+    return source.argument if isinstance(source, GivenRows) else str(path)
+
+
 def _is_aside(file: Path) -> bool:
     return file.name.lower().startswith((".", "~$", "readme", "license"))
 
@@ -59,9 +67,9 @@ def _is_aside(file: Path) -> bool:
 def read_source(source: Source, known: Known) -> Iterator[Record]:
     if source.hub:
         for number, values in enumerate(hub_dataset(source), 1):
-            yield Record(_without_fillers(values), source.hub, number)
+            yield Record(without_fillers(values), source.hub, number)
     for path in files_of(source):
-        kind = format_of(path) or _sniff(path)
+        kind, name = format_of(path) or _sniff(path), name_of(source, path)
         if kind == "parquet":
             yield from _read_parquet(path)
             continue
@@ -69,10 +77,10 @@ def read_source(source: Source, known: Known) -> Iterator[Record]:
         if kind == "text":
             kind = _kind_of_text(opener, known)
         if kind == "table":
-            yield from read_table(opener, str(path), known)
+            yield from read_table(opener, name, known)
         else:
             with opener() as file:
-                yield from read_json(file, str(path), known) if kind == "json" else _read_text(file, str(path))
+                yield from read_json(file, name, known) if kind == "json" else _read_text(file, name)
 
 
 def _sniff(path: Path) -> str:
@@ -119,19 +127,9 @@ def _read_parquet(path: Path) -> Iterator[Record]:
         with open_bytes(path) as file:
             batches = parquet.ParquetFile(file).iter_batches(batch_size=256)
             for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Record(_without_fillers(values), str(path), number)
+                yield Record(without_fillers(values), str(path), number)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path}: not a whole Parquet file: {error}") from None
-
-
-def _without_fillers(value: Any, depth: int = 0) -> Any:
-    """A column's objects all get the same keys, so a tool call gains the arguments of every other, as nulls."""
-    if isinstance(value, dict):
-        kept = {key: item for key, item in value.items() if item is not None or not depth or key == "content"}
-        return {key: _without_fillers(item, depth + 1) for key, item in kept.items()}
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_without_fillers(item, depth + 1) for item in value]
-    return value
 
 
 def hub_dataset(source: Source) -> Any:

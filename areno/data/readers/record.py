@@ -30,3 +30,13 @@ def located(where: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise type(error)(f"{where}: {error}") from None
+
+
+def without_fillers(value: Any, depth: int = 0) -> Any:
+    """A column's objects all get the same keys, so a tool call gains the arguments of every other, as nulls."""
+    if isinstance(value, dict):
+        kept = {key: item for key, item in value.items() if item is not None or not depth or key == "content"}
+        return {key: without_fillers(item, depth + 1) for key, item in kept.items()}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [without_fillers(item, depth + 1) for item in value]
+    return value

@@ -75,7 +75,8 @@ def _results(
     values = {key: [value for _, value in curve] for key, curve in curves.items()}
     results = {
         "Model": recipe.model.name,
-        "Method": f"{recipe.method.upper()}, " + (f"LoRA rank {recipe.lora.rank}" if recipe.lora else "all weights"),
+        "Method": f"{recipe.method_name.upper()}, "
+        + (f"LoRA rank {recipe.lora.rank}" if recipe.lora else "all weights"),
         "Status": f"{record['status']}, {done:,} of {record['steps']:,} steps",
     }
     for key in [key for key in values if key.startswith("eval_")] or values.keys() & {"loss"}:

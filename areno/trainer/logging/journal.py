@@ -1,14 +1,12 @@
-"""What happens in a run, as it is told: to metrics.jsonl, the progress bar and the trackers.
+"""Makes a record of each step and each evaluation, and tells it to the listeners.
 
 A step's results are read one step late, while the next is already queued, so that the device never runs dry.
 """
 
-import json
 import logging
 import math
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +14,9 @@ from torch import Tensor
 
 from areno.data import Row
 from areno.errors import RunStoppedError
-from areno.runs import atomic
-from areno.runs.folder import RunFolder
 from areno.trainer.learner import Learner
-from areno.trainer.logging.progress import ProgressBar
+from areno.trainer.logging.listener import Listener, Metrics
 from areno.trainer.logging.readout import Readout
-from areno.trainer.logging.trackers import tracking
 
 log = logging.getLogger(__name__)
 
@@ -32,88 +27,72 @@ ROWS_NAMED = 16
 
 
 class _Step(NamedTuple):
-    line: dict[str, Any]
+    record: Metrics
     rows: Sequence[Row]
     results: Readout
 
 
 class Journal:
-    """A context. Every process keeps one and sees the same results; only the first writes."""
+    """Every process keeps one and makes the same records, but each has listeners of its own."""
 
-    def __init__(self, folder: RunFolder, learner: Learner, trackers: Sequence[str], done: int, steps: int) -> None:
-        self._folder, self._learner, self._trackers, self._done, self._steps = folder, learner, trackers, done, steps
-        self._writes = learner.devices.is_main
+    def __init__(self, learner: Learner, listeners: Sequence[Listener]) -> None:
+        self.enough = False
+        """Whether a listener, in any process, has ended the run."""
+        self._learner, self._listeners = learner, listeners
         self._pending: _Step | None = None
         self._last = Readout(learner.devices.device, {})
         self._faults = 0
 
-    def __enter__(self) -> "Journal":
-        with ExitStack() as stack:
-            self._bar = stack.enter_context(ProgressBar(self._done, self._steps, shown=self._writes))
-            if self._writes:
-                # What came after the checkpoint is about to happen again. That includes its own step's evaluation.
-                kept = [line for line in self._folder.metrics() if line["step"] + ("lr" not in line) <= self._done]
-                path = self._folder.path / "metrics.jsonl"
-                atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in kept))
-                self._file = stack.enter_context(path.open("a", buffering=1))
-                self._track = stack.enter_context(tracking(self._trackers, self._folder, self._done))
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._stack:
-            if kind is None:
-                self._catch_up()
-                if self._faults == self._steps:
-                    raise RunStoppedError("no step had a finite loss and gradient, so nothing was learnt")
-
     def add_step(self, step: int, rows: Sequence[Row], updates: list[dict[str, Tensor]], notes: dict[str, Any]) -> None:
-        """`updates` has the scalars of each of the step's optimiser updates. Their means are logged."""
+        """Queues a step for `catch_up`. `updates` has the scalars of each optimiser update, whose means are logged."""
         means = {name: torch.stack([update[name] for update in updates]).mean() for name in next(iter(updates), {})}
-        line = {"step": step, **notes, "tokens": sum(row.token_count for row in rows)}
-        queued = _Step(line, rows, Readout(self._learner.devices.device, means))
-        self._catch_up()
-        self._pending = queued
+        record = {"step": step, **notes, "tokens": sum(row.token_count for row in rows)}
+        self._pending = _Step(record, rows, Readout(self._learner.devices.device, means))
 
     def add_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        self._write({"step": step, **metrics})
-        log.info("step %d: %s", step, ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        self._tell({"step": step, **metrics})
         if not math.isfinite(metrics.get("eval_loss", 0.0)):
             log.warning("step %d: the evaluation's loss is not finite", step)
 
     @contextmanager
     def pausing(self, activity: str) -> Iterator[None]:
-        """Around what is not a step. Every step so far is on disk by then, and the pause counts towards none."""
-        self._catch_up()
-        if self._writes:
-            os.fsync(self._file.fileno())
-        with self._bar.showing(activity):
-            yield
+        """Around what is not a step. Every step so far is told by then, and the pause counts towards none."""
+        self.catch_up()
+        for listener in self._listeners:
+            listener.turn_to(activity)
+        yield
+        for listener in self._listeners:
+            listener.turn_to("training")
         self._last = Readout(self._learner.devices.device, {})
 
-    def _catch_up(self) -> None:
+    def finish(self, done: int) -> None:
+        self.catch_up()
+        if 0 < done == self._faults:
+            raise RunStoppedError("no step had a finite loss and gradient, so nothing was learnt")
+
+    def catch_up(self) -> None:
+        """Waits for the queued step, if there is one, and tells of it."""
         if self._pending is None:
             return
-        (line, rows, readout), self._pending = self._pending, None
-        results = readout.read()
-        speed = line["tokens"] / readout.seconds_since(self._last)
+        (record, rows, readout), self._pending = self._pending, None
+        step, results = record["step"], readout.read()
+        speed = record["tokens"] / readout.seconds_since(self._last)
         self._last = readout
-        line = {"step": line["step"], "loss": None, "grad_norm": None} | results | line
-        line["tokens_per_second"] = round(speed, 1)
+        record = {"step": step, "loss": None, "grad_norm": None} | results | record
+        record["tokens_per_second"] = round(speed, 1)
 
         if not results:
-            self._write(line | {"skipped": "nothing to learn from"})
+            self._tell(record | {"skipped": "nothing to learn from"})
         elif math.isfinite(results["loss"] + results["grad_norm"]):
             self._faults = 0
-            self._write(line)
+            self._tell(record)
         elif math.isfinite(results["loss"]) and results.get("loss_scale", 1) > 1:
-            log.info("step %d was skipped: float16 gradients overflowed, so the loss scale is lowered", line["step"])
-            self._write(line | {"skipped": "float16 overflow"})
+            log.info("step %d was skipped: float16 gradients overflowed, so the loss scale is lowered", step)
+            self._tell(record | {"skipped": "float16 overflow"})
         else:
             culprit = "gradient" if math.isfinite(results["loss"]) else "loss"
-            self._write(line | {"skipped": f"non-finite {culprit}"})
-            self._report_fault(f"step {line['step']}: the {culprit} is not finite on {self._blame(rows)}")
-        self._bar.advance(line)
+            self._tell(record | {"skipped": f"non-finite {culprit}"})
+            self._report_fault(f"step {step}: the {culprit} is not finite on {self._blame(rows)}")
 
     def _report_fault(self, message: str) -> None:
         self._faults += 1
@@ -131,12 +110,10 @@ class Journal:
         more = f" and {len(places) - ROWS_NAMED} more" if len(places) > ROWS_NAMED else ""
         return ", ".join(places[:ROWS_NAMED]) + more
 
-    def _write(self, line: dict[str, Any]) -> None:
-        if self._writes:
-            # JSON has no NaN.
-            line = {name: None if _not_finite(value) else value for name, value in line.items()}
-            self._file.write(json.dumps(line) + "\n")
-            self._track(line)
+    def _tell(self, record: Metrics) -> None:
+        record = {name: None if _not_finite(value) else value for name, value in record.items()}  # JSON has no NaN
+        answers = [listener.hear(record) for listener in self._listeners]
+        self.enough |= self._learner.devices.any(any(answers))
 
 
 def _not_finite(value: object) -> bool:

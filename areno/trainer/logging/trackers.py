@@ -1,15 +1,14 @@
 """TensorBoard and Weights & Biases, through accelerate. Neither is touched unless the recipe names it."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
 
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
 from areno.errors import InputError
 from areno.runs.folder import RunFolder
+from areno.trainer.logging.listener import Listener, Metrics
 
 
 def check_installed(names: Sequence[str]) -> None:
@@ -20,21 +19,18 @@ def check_installed(names: Sequence[str]) -> None:
             )
 
 
-@contextmanager
-def tracking(names: Sequence[str], folder: RunFolder, done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives a function that sends the numbers in a line of metrics.jsonl to each tracker."""
-    trackers = [_start(name, folder, done) for name in dict.fromkeys(names)]
+class Tracker(Listener):
+    """Sends on the numbers in each record."""
 
-    def track(line: dict[str, Any]) -> None:
-        for tracker in trackers:
-            numbers = {name: value for name, value in line.items() if isinstance(value, int | float)}
-            tracker.log(numbers, step=numbers.pop("step"))
+    def __init__(self, name: str, folder: RunFolder, done: int) -> None:
+        self._tracker = _start(name, folder, done)
 
-    try:
-        yield track
-    finally:
-        for tracker in trackers:
-            tracker.finish()
+    def hear(self, record: Metrics) -> None:
+        numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
+        self._tracker.log(numbers, step=numbers.pop("step"))
+
+    def close(self) -> None:
+        self._tracker.finish()
 
 
 def _start(name: str, folder: RunFolder, done: int) -> GeneralTracker:

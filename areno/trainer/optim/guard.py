@@ -1,7 +1,4 @@
-"""The update of the weights: unscale, clip, step. A GPU itself decides whether to skip it, so the host never waits."""
-
-from collections.abc import Iterable
-from typing import Any
+"""Around any optimiser: unscale, clip, and skip what is not finite. A GPU decides that without the host."""
 
 import torch
 from torch import Tensor, nn
@@ -10,33 +7,32 @@ from torch.distributed.tensor import DTensor
 from areno import compat
 from areno.recipe.schema import Train
 from areno.trainer.distributed.devices import whole
+from areno.trainer.optim import OPTIMIZERS
 
-ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
-SGD: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False, "maximize": False}
 FIRST_LOSS_SCALE = 2.0**12
 STEPS_TO_DOUBLE_SCALE = 200
 
 
-class Optimizer:
-    """Owns the trainable weights, which are float32. Their gradients and moments are allocated once, here.
+class GuardedOptimizer:
+    """Owns the trainable weights, which are float32. Their gradients and the optimiser's state are allocated here.
 
-    It calls the fused kernels of `torch.optim` itself: they can skip a step on the device, also on a weight's shards.
+    Under FSDP the optimiser gets this device's shards as plain tensors, so it need not know of sharding.
     """
 
+    @torch.no_grad()
     def __init__(self, model: nn.Module, settings: Train, dtype: torch.dtype) -> None:
-        self.settings = settings
+        self.max_grad_norm = settings.max_grad_norm
         self.weights: dict[str, Tensor] = {
             name: weight for name, weight in model.named_parameters() if weight.requires_grad
         }
-        self._moments = {
-            kind: {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
-            for kind in (("exp_avg", "exp_avg_sq") if settings.optimizer == "adamw" else ())
-        }
-        self._names_by_decay: dict[float, list[str]] = {}
+        self._shards = {name: _shard(weight) for name, weight in self.weights.items()}
+        by_decay: dict[float, list[tuple[str, Tensor]]] = {}
         for name, weight in self.weights.items():
             weight.grad = torch.zeros_like(weight)
             decay = settings.weight_decay if weight.ndim > 1 else 0.0  # not for norms and biases
-            self._names_by_decay.setdefault(decay, []).append(name)
+            by_decay.setdefault(decay, []).append((name, self._shards[name]))
+        groups = [{"params": named, "weight_decay": decay, "lr": 0.0} for decay, named in by_decay.items()]
+        self.optimizer = OPTIMIZERS[settings.optimizer].make(groups, settings)
 
         device = next(iter(self.weights.values())).device
         self._scales_loss = dtype == torch.float16
@@ -44,49 +40,65 @@ class Optimizer:
         """The factor on the loss that keeps float16 gradients from rounding to zero."""
         self._updates, self._good_steps = torch.zeros((), device=device), torch.zeros((), device=device)
 
+        # An optimiser makes its state in its first step, but the memory plan and a checkpoint need it before that.
+        # Without a gradient and at a learning rate of 0, this step changes nothing but its count.
+        self._shard_gradients()
+        self.optimizer.step()
+        self.reset_counts()
+
     @torch.no_grad()
     def step(self, loss: Tensor, lr: float) -> dict[str, Tensor]:
         """Applies the gradients, unless they or `loss` are not finite. Gives scalars to log."""
-        norms = torch.stack(compat.foreach_norm(self._gradients(self.weights)))
+        norms = torch.stack(compat.foreach_norm([weight.grad for weight in self.weights.values()]))
         norm = whole(torch.linalg.vector_norm(norms)) / self.loss_scale
         finite = (norm + loss).isfinite()
-        excess = (norm / self.settings.max_grad_norm).clamp(min=1) if self.settings.max_grad_norm else 1
+        excess = (norm / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else 1
+        gradients = self._shard_gradients()
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        if finite.is_cuda and compat.can_skip_on_device(self.optimizer):
+            compat.step_on_device(self.optimizer, divisor=self.loss_scale * excess, skip=~finite)
+        elif finite:
+            compat.foreach_div_(gradients, float(self.loss_scale * excess))
+            self.optimizer.step()
         self._updates += finite
-        if finite.is_cuda:
-            self._apply(lr=lr, grad_scale=self.loss_scale * excess, found_inf=(~finite).float())
-        elif finite:  # not every other device's kernel heeds those two arguments
-            compat.foreach_div_(_local(self._gradients(self.weights)), float(self.loss_scale * excess))
-            self._apply(lr=lr)
         if not self._scales_loss:
             return {"grad_norm": norm}
         used = self.loss_scale.clone()
         self._adapt_scale(finite, overflowed=loss.isfinite() & ~finite)
         return {"grad_norm": norm, "loss_scale": used}
 
+    @torch.no_grad()
     def zero_grad(self) -> None:
-        compat.foreach_zero_(_local(self._gradients(self.weights)))
+        """In place, because CUDA graphs add to these very tensors."""
+        compat.foreach_zero_(self._shard_gradients())
 
+    @torch.no_grad()
     def state(self) -> dict[str, Tensor]:
-        """Every tensor that training changes, itself and not a copy, under its name in a checkpoint."""
+        """Every tensor that training changes, itself and not a copy, under its name in a checkpoint.
+
+        The optimiser counts the steps of each weight. They are all equal, and are stored once, as `updates`.
+        """
         tensors = {"updates": self._updates, "loss_scale": self.loss_scale, "good_steps": self._good_steps}
-        for kind, by_name in {"weight": self.weights, **self._moments}.items():
-            tensors |= {f"{kind}/{name}": tensor for name, tensor in by_name.items()}
+        for name, weight in self.weights.items():
+            tensors[f"weight/{name}"] = weight
+            for kind, kept in self.optimizer.state.get(self._shards[name], {}).items():
+                if kind != "step":
+                    tensors[f"{kind}/{name}"] = _sharded_like(weight, kept)
         return tensors
 
-    def _apply(self, **options: Any) -> None:
-        for decay, names in self._names_by_decay.items():
-            weights, gradients = _local([self.weights[name] for name in names]), _local(self._gradients(names))
-            if self.settings.optimizer == "adamw":
-                first, second = (_local([moment[name] for name in names]) for moment in self._moments.values())
-                updates = [self._updates] * len(names)
-                torch._fused_adamw_(
-                    weights, gradients, first, second, [], updates, weight_decay=decay, **ADAM, **options
-                )
-            else:
-                torch._fused_sgd_(weights, gradients, [], weight_decay=decay, **SGD, **options)
+    def reset_counts(self) -> None:
+        """Sets each weight's count of steps to `updates`. Call it after writing to the tensors of `state`."""
+        for kept in self.optimizer.state.values():
+            if "step" in kept:
+                kept["step"].copy_(self._updates)
 
-    def _gradients(self, names: Iterable[str]) -> list[Tensor]:
-        return [self.weights[name].grad for name in names]  # type: ignore[misc]
+    def _shard_gradients(self) -> list[Tensor]:
+        """Gives each shard its part of the gradient, which FSDP may have moved since the last step."""
+        for weight, shard in zip(self.weights.values(), self._shards.values(), strict=True):
+            if shard is not weight:
+                shard.grad = _shard(weight.grad)  # type: ignore[arg-type]
+        return [shard.grad for shard in self._shards.values()]  # type: ignore[misc]
 
     def _adapt_scale(self, finite: Tensor, overflowed: Tensor) -> None:
         self._good_steps.add_(1).mul_(finite)
@@ -95,6 +107,13 @@ class Optimizer:
         self.loss_scale.mul_(torch.where(overflowed, 0.25, torch.where(grow, 2.0, 1.0))).clamp_(min=1)
 
 
-def _local(tensors: list[Tensor]) -> list[Tensor]:
-    """This device's shards of them, under FSDP."""
-    return [tensor.to_local() for tensor in tensors] if isinstance(tensors[0], DTensor) else tensors  # type: ignore[attr-defined]
+def _shard(tensor: Tensor) -> Tensor:
+    """This device's part of a tensor, in the same memory."""
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
+
+
+def _sharded_like(weight: Tensor, shard: Tensor) -> Tensor:
+    """The inverse of `_shard`, for a tensor with one value for each of the weight's."""
+    if not isinstance(weight, DTensor):
+        return shard
+    return DTensor.from_local(shard, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
