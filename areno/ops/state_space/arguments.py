@@ -7,11 +7,11 @@ from torch import Tensor
 
 from areno.ops.checks import check
 
-MAX_STATE_SIZE = 256  # a block of the state, whole along n, has to fit in registers
+MAX_STATE_SIZE = 256  # the scan holds all n rows of a block of the state in registers
 
 
 class Steps(NamedTuple):
-    """What makes Δ out of dt + dt_bias."""
+    """How dt + dt_bias becomes the step size Δ: an optional softplus, then a clamp."""
 
     softplus: bool
     low: float = -math.inf

@@ -1,11 +1,13 @@
-"""The states at chunk borders, as [n, p]. One program walks a sequence, or a segment of it, for a block of one state.
+"""The state at every chunk border, and its gradient. Both are stored transposed, as [n, p].
 
-Forwards, with (k, v) = (B, x), it finds the state that enters each chunk. In reverse, with (C, dy), it finds the
-gradient of the state that leaves each chunk, and writes it in that state's place. It meets the two there, and their
-inner product is the share of the loss that crosses the whole chunk.
+A program walks a sequence, or one segment of it, and carries one block of one head's state. The kernel has three uses:
 
-Where there are too few heads to fill the GPU, a first launch finds what each segment adds to the state, all of them
-side by side. From those parts every segment of a later walk puts its own starting state together.
+1. `entering_states` walks forwards with (k, v) = (B, x), and stores the state that enters each chunk.
+2. `swap_for_gradients` walks in reverse with (k, v) = (C, dy), and overwrites each of those states with the gradient of
+   the state that leaves the chunk. Just before it does, it takes the inner product of the two. That is the share of
+   the pairs of tokens that lie on either side of the chunk, which the decay's gradient needs.
+3. `cut` prepares a walk that has too few heads to fill the GPU. All segments run side by side, each from a zero state,
+   and store what they add to the state and how much of it they keep. A later walk can then start at any segment.
 """
 
 import torch
@@ -25,10 +27,10 @@ from areno.ops.state_space.tiles import (
     starting_state,
     store_tile,
 )
-from areno.ops.state_space.tiling import Blocks, three_to_a_multiprocessor
+from areno.ops.state_space.tiling import Blocks, register_limit
 
 _FEW_HEADS = 3
-"""With room for this many segments, it pays to walk a sequence once beforehand to cut it into them."""
+"""Cutting a walk costs one more pass over the sequence, which pays only if it gives at least this many segments."""
 
 
 @Relaunched
@@ -41,7 +43,10 @@ def _borders_kernel(
     K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, REVERSE: tl.constexpr,
     CHUNK: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `states`, it reads `parts` and `kept`. Without, it writes them. `half` gets the state halfway."""
+    """Given `states`, it fills them, and starts each segment from `parts` and `kept`. Otherwise it fills those two.
+
+    `half` receives the state at the middle of the walk. `span` is the number of chunks in a segment.
+    """
     TILES: tl.constexpr = CHUNK // TILE
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     PIECES: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P * ACROSS
@@ -59,7 +64,8 @@ def _borders_kernel(
         stop = (segment + 1) * span * TILES
     else:
         state = starting_state(initial, parts, kept, sequence, segment, segments, n, p, N, P)
-        stop = (tl.minimum((segment + 1) * span, chunks) - 1) * TILES + 1  # at the segment's last border
+        # The last state to store is the one that enters the segment's last chunk, so the rest of that chunk is skipped.
+        stop = (tl.minimum((segment + 1) * span, chunks) - 1) * TILES + 1
 
     through_all = 1.0
     for step in tl.range(segment * span * TILES, stop, num_stages=STAGES):
@@ -92,7 +98,7 @@ def _borders_kernel(
 def cut(
     k: Tensor, v: Tensor, decay: Decay, initial: Tensor | None, count: int, blocks: Blocks, *, reverse: bool
 ) -> Segments:
-    """Cuts a walk into at most `count` segments, or leaves it whole if that is too few to pay."""
+    """Cuts a walk into at most `count` segments. It stays whole if `count` is too small to be worth a launch."""
     b, length, h, p = v.shape
     if count < _FEW_HEADS:
         return Segments(ceil_div(length, blocks.chunk))
@@ -118,8 +124,9 @@ def swap_for_gradients(
 ) -> tuple[Tensor, Segments]:
     """Overwrites `states` with the gradients of the leaving states.
 
-    Returns the crossing shares, [b, h, chunks, blocks of a state], and the segments. An uncut walk gets two on the way:
-    even those shorten the scan's last wave of programs.
+    Returns the shares that cross each chunk, [b, h, chunks, blocks of a state], and the segments for the reverse scan.
+    A walk that was not cut comes back as two halves. The state at its middle is at hand here anyway, and shorter
+    programs leave less of the GPU idle at the end of the scan.
     """
     b, chunks, h, n, p = states.shape
     crossing = dy.new_empty(b, h, chunks, _pieces(p, n, blocks), dtype=torch.float32)
@@ -143,5 +150,5 @@ def _walk(
     _borders_kernel[b * h * _pieces(p, n, blocks), count](
         k, v, *decay, initial, segments.parts, segments.kept, states, crossing, half, length, segments.chunks,
         h, g, p, n, k.stride(1), v.stride(1), reverse, *blocks,
-        **three_to_a_multiprocessor(),
+        **register_limit(),
     )  # fmt: skip

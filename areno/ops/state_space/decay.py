@@ -1,9 +1,9 @@
-"""From dt to the decay, and back.
+"""The step size Δ and the decay, computed from dt, and their gradients.
 
     Δ_t = clamp(softplus(dt_t + dt_bias))        level_t = Σ Δ_s A over the tokens s <= t of t's chunk
 
-so that the state decays by exp(level_i - level_j) from token j to token i of one chunk. A program takes one chunk of
-a few heads.
+The state then decays by exp(level_i - level_j) from token j to token i of one chunk. A program takes one chunk of a
+few heads.
 """
 
 import math
@@ -23,11 +23,12 @@ _BLOCK_H = 8
 
 
 class Decay(NamedTuple):
-    """Padded to whole chunks with tokens that change nothing."""
+    """What every other kernel reads about a token. It is padded to whole chunks with tokens whose Δ is 0."""
 
     tokens: Tensor  # [b, h, padded length, 2]: Δ and the level
     documents: Tensor | None
-    """[b, padded length, 2]: where in the chunk a token's document begins and ends; -1 and its size if beyond it."""
+    """[b, padded length, 2]: the places in the chunk at which a token's document begins and ends. They are -1 if it
+    began in an earlier chunk, and the chunk size if it goes on into the next."""
 
 
 @triton.jit
@@ -125,7 +126,8 @@ def _decay_backward_kernel(
     inside = (heads < H)[:, None] & (chunk * CHUNK + place < length)
     delta, slope = _step_size(dt + rows * DT_STRIDE + heads[:, None], bias, heads, inside, low, high, H, SOFTPLUS)
 
-    # What each token reads from earlier ones of its chunk, and what later ones read from it (short of its own Δ).
+    # `reads` sums a token's shares with the earlier tokens of its chunk, and `writes` those with the later ones.
+    # `writes`, `own` and `after` leave out the factor of the token's own Δ, which makes them gradients of that Δ.
     written = (heads < H)[:, None] & (chunk * CHUNK + place // TILE * TILE < length)  # whole tiles load faster
     block = (batch * H + heads[:, None]) * chunks + chunk
     pair_sums += block * (TILES + 3) * CHUNK + place
@@ -140,8 +142,9 @@ def _decay_backward_kernel(
     before = tl.load(incoming + block * CHUNK + place, mask=written, other=0.0)
     after = tl.load(outgoing + block * CHUNK + place, mask=written, other=0.0)
 
-    # Token t's decay acts on every pair j < t <= i. Either end is in this chunk or beyond it: four kinds of pair.
-    # Only the first kind is a difference, of float32 sums over the very same products, so nothing cancels badly.
+    # Token t's decay acts on every pair j < t <= i, so its gradient is the sum of those pairs' shares. Each end of a
+    # pair lies in this chunk or outside it, which makes four kinds. Only the kind with both ends inside is found as a
+    # difference, and that of float32 sums over the very same products, so little precision is lost.
     d_level = tl.cumsum(reads - delta * writes + before, 1, reverse=True)
     d_level += tl.cumsum(delta * after, 1) - delta * after
     for piece in range(PIECES):
@@ -169,8 +172,8 @@ def decay_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradient of dt, and each chunk's part of those of A, dt_bias and D: [b · chunks, 3, h].
 
-    The four sums hold the loss's share of the pairs of tokens that have, in a given chunk: both ends, the
-    later end alone, the earlier end alone, and neither end though they span it.
+    Four arguments hold the shares of pairs of tokens, by where a pair lies in relation to a chunk: inside it
+    (`pair_sums`), starting before it (`incoming`), ending after it (`outgoing`), or both (`crossing`).
     """
     b, length, h = dt.shape
     _, _, chunks, slots, chunk = pair_sums.shape

@@ -1,7 +1,15 @@
-"""`ssd` on the kernels. The forward pass is one sweep that writes nothing but y.
+"""`ssd` on the kernels: the order in which they run. These words mean the same in every file of the package.
 
-The backward pass rebuilds the states at the chunk borders, gets the gradients of B, C and the decay from them, lets
-them go, and only then sweeps back for dx. Its scratch memory and dx are never held together.
+    chunk      A run of tokens, 256 in half precision. States are written to memory only at the borders of chunks.
+    tile       The part of a chunk that a program holds on chip at a time.
+    walk       One head's pass along a sequence, tile by tile, carrying the state. A reverse walk carries its gradient.
+    segment    Consecutive chunks of a walk. With few heads, a walk is cut into segments that run side by side.
+    level      The running sum of Δ A since the start of a token's chunk, which is the logarithm of the decay.
+    share      What some pairs of tokens add to Σ dy · y. The decay's gradient is a sum of shares.
+
+The forward pass is one walk that writes nothing but y. The backward pass rebuilds the states at the chunk borders and
+gets the gradients of B, C and the decay from them. It frees them before the reverse walk that gives dx, so that its
+scratch memory and dx are never held together.
 """
 
 from typing import Any, NamedTuple
@@ -38,7 +46,7 @@ class Operands(NamedTuple):
 def forward(
     ctx: Any, given: Operands, seq_idx: Tensor | None, steps: Steps, final: Tensor | None
 ) -> tuple[Tensor, Decay]:
-    """y, and the decay, for the caller to save. The options of the backward pass are left on `ctx`."""
+    """Returns y and the decay, which the caller saves. The options of the backward pass are stored on `ctx`."""
     ctx.steps, ctx.blocks, ctx.packed = steps, tiling(given.x, given.B), seq_idx is not None
     return _sweep(ctx, given, seq_idx, final)
 
@@ -63,13 +71,14 @@ def _sweep(ctx: Any, given: Operands, seq_idx: Tensor | None, final: Tensor | No
 def backward(
     ctx: Any, given: Operands, decays: Decay, dy: Tensor, d_final: Tensor | None, into: Operands, per_head: bool
 ) -> Operands:
-    """The gradients; those of A, D and the bias only if `per_head`. One that is given in `into` is written there."""
+    """Returns the gradients, with those of A, D and the bias only if `per_head`. `into` may give buffers for them."""
     x, dt, B, C, A, D, bias, initial = given
     blocks, count = ctx.blocks, ctx.count
     d_scores, inside = pair_gradients(x, dy, B, C, decays, blocks.pairs)
     states = entering_states(B, x, decays, initial, ctx.segments, blocks.borders)
     if not torch.compiler.is_compiling():
-        ctx.segments = Segments(states.shape[1])  # their parts only save time, and should not be held beside dx
+        # Frees the forward segments' partial states before dx is allocated. A second backward pass would walk uncut.
+        ctx.segments = Segments(states.shape[1])
     dC, incoming = group_gradient(C, B, dy, decays, states, d_scores, blocks.groups, reverse=False, out=into.C)
     segments = cut(C, dy, decays, d_final, count, blocks.borders, reverse=True)
     crossing, segments = swap_for_gradients(states, C, dy, decays, d_final, segments, blocks.borders)
@@ -84,7 +93,7 @@ def backward(
 
 
 class FusedSSD(torch.autograd.Function):
-    """Takes its options, then the `Operands`. Gives what `ssd` does."""
+    """Takes the options and then the `Operands`, and returns what `ssd` returns."""
 
     @staticmethod
     def forward(ctx: Any, seq_idx: Tensor | None, steps: Steps, return_final: bool, *tensors: Any) -> Any:

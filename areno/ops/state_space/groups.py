@@ -4,8 +4,8 @@
     dB_j = Σ_heads decay(j → chunk end) Δ_j x_j dS   + Σ_(i >= j) d_scores[j, i] C_i       dS leaves j's chunk
 
 One is the other in reverse, so one kernel serves both. A program takes a tile of tokens and goes through the heads.
-On the way it writes each head's first term times C_i (or B_j, short of Δ_j): the token's share of the loss across
-that border of its chunk.
+For each head it also stores the first term's inner product with C_i, which is the share of the pairs that reach token
+i from earlier chunks. In reverse it stores that with B_j, without the factor Δ_j, for the pairs that leave the chunk.
 """
 
 import torch
@@ -44,7 +44,7 @@ def _group_kernel(
     d_scores += (block * G + group) * (PARTS * CHUNK * CHUNK)
     begin, end = (offset, tl.minimum(left, CHUNK)) if REVERSE else (0, offset + 1)
     for first in tl.range(begin, tl.where(split == 0, end, 0), TILE, num_stages=1):
-        others = first // TILE * TILE + tl.arange(0, TILE)  # spelt so that Triton sees it is aligned
+        others = first // TILE * TILE + tl.arange(0, TILE)  # the rounding shows Triton that the loads are aligned
         j, i = (t, others) if REVERSE else (others, t)
         keys = load_tile(k + row * K_STRIDE + group * N, others, left, K_STRIDE, n, N)
         weights = tl.zeros((TILE, TILE), tl.float32)
@@ -85,7 +85,10 @@ def group_gradient(
     reverse: bool,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """q's gradient [b, l, g, n] and the shares [b, h, padded length]: for (C, B, dy), or in reverse for (B, C, x)."""
+    """Returns the gradient of q, [b, l, g, n], and the shares, [b, h, padded length].
+
+    (q, k, v) is (C, B, dy), or (B, C, x) in reverse.
+    """
     b, length, h, p = v.shape
     g, n = q.shape[2:]
     heads = ceil_div(h // g, group_splits(q, blocks))

@@ -1,7 +1,7 @@
 """All of a Mamba-2 mixer between its two projections, as one node of the graph: convolution, scan and gated norm.
 
 The kernels are those of the three public ops. Joined, they write their gradients straight into slices of the
-projection's, where autograd would concatenate them twice, and they spare the host a dozen nodes.
+projection's gradient, which autograd would otherwise concatenate twice, and the host handles a dozen fewer nodes.
 """
 
 from typing import Any, NamedTuple

@@ -17,7 +17,7 @@ from areno.ops.device import dot, store
 from areno.ops.launch import Relaunched
 from areno.ops.state_space.decay import Decay
 from areno.ops.state_space.tiles import load_tile, load_twins
-from areno.ops.state_space.tiling import Blocks, three_to_a_multiprocessor
+from areno.ops.state_space.tiling import Blocks, register_limit
 
 
 @Relaunched
@@ -36,7 +36,7 @@ def _pairs_kernel(
     block, group, split = (tl.program_id(0) // PAIRS).to(tl.int64), tl.program_id(1), tl.program_id(2)
     batch, chunk = block // chunks, (block % chunks).to(tl.int32)
     earlier, later = tl.program_id(0) % PAIRS, 0
-    while earlier > later:  # unrank the pair in the triangle
+    while earlier > later:  # turns the program's number into a pair of tiles with earlier <= later
         later += 1
         earlier -= later
     t = tl.arange(0, TILE)
@@ -86,11 +86,15 @@ def _pairs_kernel(
 
 
 def pair_gradients(x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, blocks: Blocks) -> tuple[Tensor, Tensor]:
-    """The gradient of B_j · C_i, [b, chunks, g, splits, j, i], in parts over a group's heads; and the sums.
+    """Returns the gradient of B_j · C_i, and the sums of the shares.
 
-    The sums are [b, h, chunks, tiles + 3, chunk]. A token of tile k has, in slots 0..k, its shares with the earlier
-    tokens of each tile; in slots k+1..tiles, those with the later ones, short of its Δ; then the one with itself, also
-    short of its Δ; then dy · x. Tiles below the diagonal of the first result are left unwritten.
+    The gradient is [b, chunks, g, splits, j, i], where each split covers some of a group's heads. Its tiles below the
+    diagonal are left unwritten. The sums are [b, h, chunks, tiles + 3, chunk]. For a token in tile k, the slots hold:
+
+        0 to k            its shares with the earlier tokens of each tile
+        k + 1 to tiles    its shares with the later tokens of each tile, without the factor of its own Δ
+        tiles + 1         its share with itself, also without its Δ
+        tiles + 2         dy · x, for the gradient of D
     """
     b, length, h, p = x.shape
     g, n = B.shape[2:]
@@ -101,6 +105,6 @@ def pair_gradients(x: Tensor, dy: Tensor, B: Tensor, C: Tensor, decay: Decay, bl
     _pairs_kernel[b * chunks * tiles * (tiles + 1) // 2, g, splits](
         x, dy, B, C, *decay, d_scores, sums, length, ceil_div(h // g, splits),
         h, g, p, n, x.stride(1), dy.stride(1), B.stride(1), C.stride(1), *blocks,
-        **three_to_a_multiprocessor(),
+        **register_limit(),
     )  # fmt: skip
     return d_scores, sums

@@ -7,6 +7,9 @@ sum is over j >= i, Δ is Δ_i, and this is dx; the state is then the gradient o
 multiplied out as in attention; all others go through the state.
 
 Where there are too few heads to fill the GPU, the walk is cut into segments that start from known states.
+
+Tiles come through ordinary loads. Hopper's copy engine (TMA) makes this kernel faster, but building its descriptors
+costs the host more time than they save the GPU.
 """
 
 import triton
@@ -73,7 +76,8 @@ def _scan_kernel(
             place = start % CHUNK
             linked &= t[None, :] < (ends - place)[:, None] if REVERSE else t[None, :] >= (begins - place)[:, None]
 
-        if REVERSE:  # the state moves on first here, and last forwards: whichever spills fewer registers
+        # In reverse the state is updated before the tile's output, and forwards after it. Each spills fewer registers.
+        if REVERSE:
             carried = dot(queries, narrow(state, dtype)) * read[:, None]
             state = absorb(state * through, keys, values, write)
         weights = dot(queries, tl.trans(keys)) * tl.exp2(tl.where(linked, gap, -float("inf")))

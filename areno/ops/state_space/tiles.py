@@ -10,14 +10,14 @@ from areno.ops.device import dot, narrow, store
 
 
 class Segments(NamedTuple):
-    """A walk in pieces that can run side by side. The tensors cover all but the last, in the order of the walk.
+    """How a walk is cut, and what a segment needs to compute the state that it starts from.
 
-    A walk in one piece needs neither.
+    The tensors list every segment but the last, in the order of the walk. They are None if the walk is not cut.
     """
 
-    chunks: int  # in each
-    parts: Tensor | None = None  # [b, h, segments - 1, n, p]: what each adds to the state
-    kept: Tensor | None = None  # [b, h, segments - 1]: the decay through each. The first's is never needed
+    chunks: int  # the number of chunks in a segment
+    parts: Tensor | None = None  # [b, h, segments - 1, n, p]: what each segment adds to the state
+    kept: Tensor | None = None  # [b, h, segments - 1]: the decay through each. Two segments can do without it
 
 
 @triton.jit
@@ -48,9 +48,10 @@ def starting_state(
     initial: tl.tensor, parts: tl.tensor, kept: tl.tensor, sequence: tl.tensor, segment: int, segments: int,
     n: tl.tensor, p: tl.tensor, N: tl.constexpr, P: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A block of it, as [n, p]: that way round, no product with the state has to transpose a result.
+    """A block of the state that a segment starts from, put together from the parts of the segments before it.
 
-    `initial` counts as part of what the first segment adds.
+    It is [n, p], because that way round no product with the state has to transpose its result. Only the first segment
+    loads `initial`: for the others, it is included in the first segment's part.
     """
     state = tl.zeros((n.shape[0], p.shape[0]), tl.float32)
     if initial is not None:
@@ -73,10 +74,10 @@ def absorb(state: tl.tensor, keys: tl.tensor, values: tl.tensor, weights: tl.ten
 
 @triton.jit
 def load_twins(tokens: tl.tensor, start: int, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Both words of each token of a tile, from one of the tensors of a `Decay`.
+    """The two values that a tensor of a `Decay` holds for each token of a tile, as two vectors.
 
-    They come in one load. Triton repeats a load with fewer words than threads for every layout that uses it, and the
-    addresses of all those copies would take the registers that the state needs.
+    They come in one load on purpose. When a load has fewer elements than the program has threads, Triton repeats it for
+    every layout that uses it, and the addresses of those copies would take the registers that the state needs.
     """
     return tl.split(tl.reshape(tl.load(tokens + 2 * start + tl.arange(0, 2 * TILE)), (TILE, 2)))
 
@@ -86,9 +87,10 @@ def border_decays(
     decay: tl.tensor, documents: tl.tensor, level: tl.tensor, tile: int, start: int,
     SPAN: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """For the tile that begins at `tile`: the decay since a span's start, until its end, and through all of it.
+    """Three decays over the tokens [start, start + SPAN), which lie inside one chunk and include the tile at `tile`.
 
-    The span is [start, start + SPAN), inside one chunk. A decay across a document border is 0.
+    `since` runs from the span's start to each token of the tile, `until` from each token to the span's end, and
+    `through` over the whole span. A decay across a document border is 0.
     """
     place = start % CHUNK
     before = tl.load(decay + 2 * start - 1, mask=place > 0, other=0.0) if SPAN < CHUNK else 0.0
