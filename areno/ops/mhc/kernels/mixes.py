@@ -76,7 +76,9 @@ def mixes_kernel(
         for first in range(0, parts, 8):
             for later in tl.static_range(8):  # so that eight loads are under way at once
                 part = first + later
-                sums += tl.load(partials + (part * tokens + t) * PADDED + k, live & (part < parts), 0.0)
+                # Not `live & (part < parts)`: the interpreter broadcasts a scalar condition as integers.
+                exists = t < tl.where(part < parts, tokens, 0)
+                sums += tl.load(partials + (part * tokens + t) * PADDED + k, exists, 0.0)
         squares = tl.sum(tl.where(k == ROWS, sums, 0.0), axis=1, keep_dims=True)
         inverse = 1 / tl.sqrt_rn(squares / WIDTH + NORM_EPS)
         mixes = sums * inverse
