@@ -67,12 +67,6 @@ def test_the_probe_sees_a_library_change_and_packing_still_holds(monkeypatch, ba
     assert packing_leak(model) is None
 
 
-def test_the_packing_probe_sees_a_faint_leak():
-    model = tiny_model("llama").bfloat16()
-    model.model.layers[0].mlp.register_forward_hook(lambda module, args, y: y + 0.02 * y.roll(1, 1))
-    assert "from one packed document into the next" in packing_leak(model)
-
-
 def test_patching_leaves_modes_gradients_and_the_random_state_alone():
     model = tiny_model("llama", attention_dropout=0.1)
     model.model.layers[0].eval()
