@@ -81,7 +81,7 @@ def ddp_without_buffers() -> dict[str, Any]:
 
 def kernel_parameters(kernel: Any) -> dict[str, Any]:
     """The annotation of each parameter of a `triton.jit` kernel, in order."""
-    return kernel.fn.__annotations__
+    return {name: kind for name, kind in kernel.fn.__annotations__.items() if name != "return"}
 
 
 def compile_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Any:
