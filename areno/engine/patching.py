@@ -50,6 +50,12 @@ def patch(model: nn.Module) -> Patch:
     """Makes a transformers or PEFT model train on fused kernels, in place, before or after LoRA is added.
 
     One module of each kind first runs beside its original. A kind that disagrees is left as it is, with the reason.
+
+    Example:
+        fused = areno.patch(model)
+        print(fused)  # what is fused, and what is not and why
+        transformers.Trainer(model=model, ...).train()
+        fused.undo()
     """
     root, plan = unwrapped(model), make_plan(model)
     modules = {path: model.get_submodule(path) for path in plan.roles}

@@ -24,6 +24,12 @@ TINY = {
 
 @dataclass(frozen=True, kw_only=True)
 class Plugin:
+    """Which class of module plays which role in an architecture. See docs/plugins.md.
+
+    Example:
+        Plugin(model_types=("llama",), roles={"LlamaRMSNorm": RMSNorm(), "LlamaMLP": GatedMLP()}, tiny=TINY)
+    """
+
     model_types: tuple[str, ...]
     """The values of `config.model_type` that it serves."""
     roles: Mapping[str, Role]

@@ -20,7 +20,12 @@ LENGTHS = (1, 2, 5, 70)
 
 
 def check_plugin(model_type: str) -> None:
-    """Raises an AssertionError that says what differs, unless the installed plugin for this type passes every check."""
+    """Raises an AssertionError that says what differs, unless the installed plugin for this type passes every check.
+
+    Example:
+        def test_conformance():
+            areno.check_plugin("ministral")
+    """
     for check in CHECKS:
         check(model_type)
 
@@ -95,7 +100,7 @@ def lora_trains_as_in_stock(model_type: str) -> None:
 
 
 def packed_equals_unpacked(model_type: str) -> None:
-    """Where it does not, the start-up probe must say so."""
+    """Where it does not, the start-up probe must say so, and padded rows must equal unpacked ones."""
     model = tiny_model(model_type)
     documents = _tokens(model, 1, sum(LENGTHS)).split(LENGTHS, 1)
     ids = torch.cat(documents, 1)
@@ -106,8 +111,12 @@ def packed_equals_unpacked(model_type: str) -> None:
     patch(model)
     if leak := packing_leak(model):
         _require(plugins()[model_type].needs_masks, f"packing is turned off, though every layer is fused: {leak}")
+        real = torch.arange(max(LENGTHS), device=ids.device) < ids.new_tensor(LENGTHS)[:, None]
+        padded = torch.zeros_like(real, dtype=ids.dtype).masked_scatter(real, ids)
+        logits = model(input_ids=padded, attention_mask=real.long(), use_cache=False).logits[real][None]
     else:
-        assert_same(_logits_and_gradients(model, model(input_ids=ids, position_ids=positions).logits), expected)
+        logits = model(input_ids=ids, position_ids=positions).logits
+    assert_same(_logits_and_gradients(model, logits), expected)
 
 
 def generation_is_unchanged(model_type: str) -> None:

@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 
 import areno
 from areno.inference import chat
-from areno.models.adapters import add_lora
 from tests import tiny
 from tests.cli.shell import areno as shell
 
@@ -123,11 +122,14 @@ def test_chat_samples_by_its_seed_and_refuses_what_fills_the_context(run):
 
 
 def test_a_bare_adapter_loads_from_safetensors_and_never_from_a_pickle(run, tmp_path):
-    add_lora(areno.load(run)).save_pretrained(tmp_path)
-    assert shell("chat", tmp_path, "--prompt", "red")[:2] == (0, "12\n")
+    tiny.write_jsonl(tmp_path / "train.jsonl", rows({"red": "13"}))
+    train = {"steps": 20, "schedule": "constant"}
+    tuned = areno.train(tiny.recipe(tmp_path, model={"name": str(run / "final")}, train=train))
+    adapter = shutil.copytree(tuned / "final", tmp_path / "adapter", ignore=shutil.ignore_patterns("run.json"))
+    assert shell("chat", adapter, "--prompt", "red")[:2] == (0, "13\n")  # its base says 12
 
-    weights = tmp_path / "adapter_model.safetensors"
-    torch.save(load_file(weights), tmp_path / "adapter_model.bin")
+    weights = adapter / "adapter_model.safetensors"
+    torch.save(load_file(weights), adapter / "adapter_model.bin")
     weights.unlink()
-    status, _, err = shell("chat", tmp_path, "--prompt", "red")
+    status, _, err = shell("chat", adapter, "--prompt", "red")
     assert status == 2 and "has no adapter_model.safetensors" in err

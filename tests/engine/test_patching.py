@@ -162,7 +162,7 @@ def test_a_request_for_a_cache_does_not_make_packed_rows_leak(batch):
     assert model(ids, position_ids=positions).past_key_values.get_seq_length() == 19
 
 
-@pytest.mark.parametrize("mode", [True, "offload"])
+@pytest.mark.parametrize("mode", [True, pytest.param("offload", marks=pytest.mark.gpu)])
 def test_checkpointing_changes_nothing(mode, batch):
     model = tiny_model("llama", lora=True)
     packed = {name: x.view(1, -1) for name, x in batch.items()}
@@ -170,7 +170,10 @@ def test_checkpointing_changes_nothing(mode, batch):
     expected = loss_and_gradients(model, packed)
     areno.patch(model)
     set_checkpointing(model, mode)
+    calls = []
+    model.get_decoder().layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_same(loss_and_gradients(model, packed), expected)
+    assert len(calls) == 2
 
 
 @pytest.mark.gpu

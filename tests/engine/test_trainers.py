@@ -8,6 +8,7 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import areno
+from areno.layers import attention
 from tests import tiny
 
 # Short, because TRL's own loss kernel runs a token at a time in Triton's interpreter.
@@ -100,9 +101,17 @@ def _fresh_compiler():
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )
-def test_the_loss_curve_is_the_unpatched_one(tmp_path, make, lora, options):
+def test_the_loss_curve_is_the_unpatched_one(tmp_path, monkeypatch, make, lora, options):
     settings = SETTINGS | {"output_dir": tmp_path}
     eager = {key: value for key, value in options.items() if key not in COMPILED}
     expected = curves(make, lora, settings | eager, patched=False)
     assert len(expected) == 7
+
+    def split_and_rope(*arguments, original=attention.split_and_rope):
+        ran["traced" if torch.compiler.is_compiling() else "eagerly"] = True
+        return original(*arguments)
+
+    ran = {}  # equal curves would also come from a trainer that went around the fused layers, or compiled nothing
+    monkeypatch.setattr(attention, "split_and_rope", split_and_rope)
     assert curves(make, lora, settings | options, patched=True) == pytest.approx(expected, rel=2e-4)
+    assert ("eagerly" if eager == options else "traced") in ran

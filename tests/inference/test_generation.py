@@ -1,6 +1,7 @@
 import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.cache_utils import Cache, StaticLayer
 
 from areno.inference import generation
 from areno.inference.generation import generate
@@ -87,8 +88,24 @@ def test_the_static_cache_and_cuda_graphs_change_no_token(device, monkeypatch, m
     expected = generate(model, PROMPTS, cuda_graphs=False, **options)
     if device.type == "cpu":  # which then takes the static cache, but replays nothing
         monkeypatch.setattr(generation, "can_replay", lambda model: True)
-    assert generation.can_replay(model)
+    caches = []
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: caches.extend(filter(is_cache, kwargs.values())), with_kwargs=True
+    )
     assert generate(model, PROMPTS, **options) == expected
+    assert {type(layer) for cache in caches for layer in cache.layers} == {StaticLayer}
+
+
+def is_cache(value):
+    return isinstance(value, Cache)
+
+
+@pytest.mark.parametrize(("model_type", "replays"), [("llama", True), ("mistral", True), ("bamba", False)])
+def test_only_a_model_on_a_gpu_without_a_recurrent_state_is_replayed(monkeypatch, model_type, replays):
+    model = tiny_model(model_type).cpu()
+    assert not generation.can_replay(model)
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
+    assert generation.can_replay(model) == replays
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "falcon_h1", "bamba", "qwen3_next"])

@@ -1,11 +1,15 @@
-"""What can befall a training process. Each is a `prepare` for `runs.Command`, after its first arguments are bound."""
+"""What can befall a training process. Those that take a `rank` are a `prepare` for `runs.Command`."""
 
+import math
 import os
 import resource
 import signal
 import sys
 import time
+from functools import partial
 
+from areno import api
+from tests import tiny
 from tests.trainer.runs import after_step
 
 
@@ -38,3 +42,18 @@ def fill_disk_after_step(step, rank):
 
 def hang_after_step(step, marker, rank):
     after_step(step, lambda: (marker.touch(), time.sleep(300)))
+
+
+def finish_at_step(step, rank):
+    api.train = partial(api.train, callbacks=[lambda record: record["step"] == step])
+
+
+def poison(folder, lines):
+    """Gives the model a token whose embedding is NaN, and puts it on those lines of the training data."""
+    model = tiny.model()
+    model.get_input_embeddings().weight.data[tiny.tokenizer().encode("~")] = math.nan
+    model.save_pretrained(tiny.model_folder(folder / "model"))
+    rows = list(tiny.conversations(16))
+    for line in lines:
+        rows[line - 1]["messages"][0]["content"] += "~"
+    tiny.write_jsonl(folder / "train.jsonl", rows)

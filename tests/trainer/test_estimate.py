@@ -8,17 +8,22 @@ from areno.models.context import check_context
 from areno.models.load import trainable_model
 from areno.recipe import load_recipe
 from areno.trainer.estimate import activation_bytes, estimate_run
+from areno.trainer.optim import OPTIMIZERS
+from areno.trainer.optim.guard import GuardedOptimizer
 from tests import tiny
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("lora", [{}, False])
-def test_weights_and_optimizer_are_those_of_the_loaded_model(tmp_path, lora):
-    recipe = load_recipe(tiny.recipe(tmp_path, lora=lora))
+def test_weights_and_optimizer_are_those_of_the_loaded_model(tmp_path, lora, optimizer):
+    recipe = load_recipe(tiny.recipe(tmp_path, lora=lora, train={"optimizer": optimizer}))
     tokenizer = load_tokenizer(recipe)
     estimate = estimate_run(recipe, prepare(recipe, tokenizer).train)
-    weights = list(trainable_model(recipe, tokenizer, torch.float32, torch.device("cpu")).parameters())
-    assert estimate.weights == sum(weight.nbytes for weight in weights if not weight.requires_grad)
-    assert estimate.optimizer == 4 * sum(weight.nbytes for weight in weights if weight.requires_grad)
+    model = trainable_model(recipe, tokenizer, torch.float32, torch.device("cpu"))
+    held = [tensor for tensor in GuardedOptimizer(model, recipe.train, torch.float32).state().values() if tensor.ndim]
+    held += [weight.grad for weight in model.parameters() if weight.grad is not None]
+    assert estimate.weights == sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
+    assert estimate.optimizer == sum(tensor.nbytes for tensor in held)
 
 
 def test_activations_are_near_what_stock_autograd_saves():

@@ -15,6 +15,7 @@ from areno.recipe import load_recipe
 from areno.trainer import scorer
 from areno.trainer.optim import guard
 from tests import tiny
+from tests.trainer.faults import poison
 from tests.trainer.runs import assert_identical, assert_same_result, history, record, weights
 
 
@@ -77,20 +78,29 @@ def usual(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "effect"),
     [
-        {"data": {"packing": False}},
-        {"train": {"micro_batch_tokens": 1}},
-        {"train": {"micro_batch_tokens": 70}, "data": {"packing": False}},
-        {"train": {"checkpointing": True}},
-        {"train": {"checkpointing": "offload"}},
-        {"engine": {"patch": False}},
+        ({"data": {"packing": False}}, {"packing": False}),
+        ({"train": {"micro_batch_tokens": 1}}, {"micro_batch_tokens": 1}),
+        ({"train": {"micro_batch_tokens": 70}, "data": {"packing": False}}, {"micro_batch_tokens": 70}),
+        ({"train": {"checkpointing": True}}, {"recomputes": True}),
+        # A CPU has nowhere to offload to.
+        pytest.param({"train": {"checkpointing": "offload"}}, {"checkpointing": "offload"}, marks=pytest.mark.gpu),
+        ({"engine": {"patch": False}}, {"fused": False}),
     ],
     ids=str,
 )
-def test_settings_of_speed_do_not_change_the_result(usual, tmp_path, change):
-    sections = change | {"train": {"optimizer": "sgd", "lr": 0.3} | change.get("train", {})}
-    assert_same_result(train(tmp_path, **sections), usual)
+def test_settings_of_speed_take_effect_and_do_not_change_the_result(usual, tmp_path, monkeypatch, change, effect):
+    def score(model, *rest, original=scorer.score):
+        recomputes.append(model.is_gradient_checkpointing)
+        return original(model, *rest)
+
+    recomputes = []
+    monkeypatch.setattr(scorer, "score", score)
+    run = train(tmp_path, **change | {"train": {"optimizer": "sgd", "lr": 0.3} | change.get("train", {})})
+    facts = record(run)["plan"] | {"recomputes": recomputes[-1], "fused": bool(record(run)["patch"]["patched"])}
+    assert facts.items() >= effect.items()
+    assert_same_result(run, usual)
 
 
 def test_the_run_folder(usual, tmp_path):
@@ -231,17 +241,6 @@ def test_float16_scales_its_loss_and_backs_off(tmp_path, monkeypatch):
     assert tiny.metrics(run, "loss_scale")[:2] == [2**24, 2**22]
     assert history(run)[1]["skipped"] == "float16 overflow"
     assert history(run)[-1]["eval_loss"] < history(run)[0]["eval_loss"]
-
-
-def poison(folder, lines):
-    """Gives the model a token whose embedding is NaN, and puts it on those lines of the training data."""
-    model = tiny.model()
-    model.get_input_embeddings().weight.data[tiny.tokenizer().encode("~")] = math.nan
-    model.save_pretrained(tiny.model_folder(folder / "model"))
-    rows = list(tiny.conversations(16))
-    for line in lines:
-        rows[line - 1]["messages"][0]["content"] += "~"
-    tiny.write_jsonl(folder / "train.jsonl", rows)
 
 
 def test_a_non_finite_loss_is_skipped_and_its_row_named(tmp_path, caplog):

@@ -31,7 +31,7 @@ class GuardedOptimizer:
             weight.grad = torch.zeros_like(weight)
             decay = settings.weight_decay if weight.ndim > 1 else 0.0  # not for norms and biases
             by_decay.setdefault(decay, []).append((name, self._shards[name]))
-        groups = [{"params": named, "weight_decay": decay, "lr": 0.0} for decay, named in by_decay.items()]
+        groups = [{"params": named, "weight_decay": decay} for decay, named in by_decay.items()]
         self.optimizer = OPTIMIZERS[settings.optimizer].make(groups, settings)
 
         device = next(iter(self.weights.values())).device
@@ -39,12 +39,7 @@ class GuardedOptimizer:
         self.loss_scale = torch.full((), FIRST_LOSS_SCALE if self._scales_loss else 1.0, device=device)
         """The factor on the loss that keeps float16 gradients from rounding to zero."""
         self._updates, self._good_steps = torch.zeros((), device=device), torch.zeros((), device=device)
-
-        # An optimiser makes its state in its first step, but the memory plan and a checkpoint need it before that.
-        # Without a gradient and at a learning rate of 0, this step changes nothing but its count.
-        self._shard_gradients()
-        self.optimizer.step()
-        self.reset_counts()
+        self._allocate_state()
 
     @torch.no_grad()
     def step(self, loss: Tensor, lr: float) -> dict[str, Tensor]:
@@ -92,6 +87,21 @@ class GuardedOptimizer:
         for kept in self.optimizer.state.values():
             if "step" in kept:
                 kept["step"].copy_(self._updates)
+
+    def _allocate_state(self) -> None:
+        """An optimiser makes its state in its first step, but the memory plan and a checkpoint need it before that.
+
+        With no gradient, no decay and a learning rate of 0, that step changes nothing but its count.
+        """
+        groups = self.optimizer.param_groups
+        decays = [group["weight_decay"] for group in groups]
+        for group in groups:
+            group.update(lr=0.0, weight_decay=0.0)
+        self._shard_gradients()
+        self.optimizer.step()
+        self.reset_counts()
+        for group, decay in zip(groups, decays, strict=True):
+            group["weight_decay"] = decay
 
     def _shard_gradients(self) -> list[Tensor]:
         """Gives each shard its part of the gradient, which FSDP may have moved since the last step."""

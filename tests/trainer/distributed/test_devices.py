@@ -8,6 +8,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
 from tests import tiny
 from tests.trainer import faults
@@ -20,6 +21,7 @@ from tests.trainer.runs import (
     finish,
     recipe_file,
     record,
+    weights,
 )
 
 # Five rows a step are uneven between two processes, and so are their micro-batches. The epoch's last step has one row,
@@ -69,6 +71,23 @@ def test_a_checkpoint_resumes_at_another_world_size(folder, tmp_path):
         assert printed.count(f"stopped after step {step}") == 1, printed
     finish(*command, ranks=2)
     assert_same_result(tmp_path, folder / "all")
+
+
+def test_a_callback_in_the_first_process_finishes_the_run_in_all(folder, tmp_path):
+    finish("train", folder / "all.yaml", f"output={tmp_path / 'one'}", prepare=partial(faults.finish_at_step, 3))
+    command = ["train", folder / "all.yaml", f"output={tmp_path / 'two'}", "train.parallel=fsdp"]
+    finish(*command, ranks=2, prepare=partial(faults.finish_at_step, 3))
+    assert record(tmp_path / "two")["steps_done"] == 3
+    assert_same_result(tmp_path / "two", tmp_path / "one")
+
+
+def test_shards_skip_a_step_that_is_not_finite_as_one_process_does(tmp_path):
+    faults.poison(tmp_path, [7])
+    recipe = recipe_file(tmp_path, train={"shuffle": False, "lr": 1e-3})
+    finish("train", recipe)
+    assert "train.jsonl:7" in finish("train", recipe, f"output={tmp_path / 'two'}", "train.parallel=fsdp", ranks=2)
+    assert tiny.metrics(tmp_path / "two", "skipped") == ["non-finite loss"]
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "run"), rtol=1e-4, atol=2e-6)
 
 
 def test_a_mistake_is_told_once(folder):

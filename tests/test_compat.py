@@ -1,0 +1,84 @@
+"""What areno expects of other libraries' private names. Triton's are tested in tests/ops/test_launch.py."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, GenerationConfig
+
+from areno import compat
+from areno.models.conformance import tiny_model
+from tests import tiny
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_is_seen(kind):
+    module = torch.nn.Identity()
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert compat.has_hooks(module)
+    assert not compat.has_hooks(module)
+
+
+def test_checkpointing_is_told_from_other_hooks():
+    x, seen = torch.ones(1, requires_grad=True), [compat.is_checkpointing()]
+    checkpoint(lambda x: seen.append(compat.is_checkpointing()), x, use_reentrant=False)
+    with torch.autograd.graph.save_on_cpu():
+        seen.append(compat.is_checkpointing())
+    assert seen == [False, True, False]
+
+
+def test_a_tensors_origin_and_changes_are_known():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    y = Twice.apply(torch.ones(1, requires_grad=True))
+    assert (compat.was_made_by(y, Twice), compat.was_made_by(y + 1, Twice)) == (True, False)
+    assert compat.version_of(y) + 1 == compat.version_of(y.add_(1))
+
+
+def test_a_fused_optimiser_divides_and_skips_by_itself(device):
+    weight, truth = (torch.ones(40, device=device) for _ in range(2))
+    fused, plain = torch.optim.AdamW([weight], eps=1.0, fused=True), torch.optim.AdamW([truth], eps=1.0)
+    assert (compat.can_skip_on_device(fused), compat.can_skip_on_device(plain)) == (True, False)
+    for skip in (False, True, False):
+        weight.grad = torch.randn_like(weight)
+        truth.grad = weight.grad / 4
+        compat.step_on_device(fused, divisor=weight.new_tensor(4), skip=torch.tensor(skip, device=device))
+        if not skip:
+            plain.step()
+        torch.testing.assert_close(weight, truth, rtol=0, atol=5e-7)
+
+
+def test_the_attentions_name_decides_what_a_model_calls():
+    model, ids = tiny.model(), torch.tensor([[3, 4]])
+    assert compat.attention_name(model.config) == "sdpa"
+    compat.set_attention_name(model.config, "eager")
+    assert model(ids, output_attentions=True).attentions[0].shape == (1, 2, 2, 2)
+    other = compat.ConfigWithAttention(model.config, "sdpa")
+    assert (compat.attention_name(other), other.hidden_size) == ("sdpa", 32)
+
+
+def test_an_assigned_loss_is_seen():
+    model = tiny.model()
+    assert compat.assigned_loss(model) is None
+    model.loss_function = print
+    assert compat.assigned_loss(model) is print
+
+
+def test_what_the_classes_declare():
+    assert compat.decodes_with_fixed_shapes(tiny.model())
+    assert not compat.decodes_with_fixed_shapes(tiny_model("mamba2"))
+    assert compat.kept_in_float32(tiny.model()) == ()
+    assert "lm_head" in compat.kept_in_float32(tiny_model("hy_v4"))
+
+
+def test_generation_settings_are_no_longer_marked_as_derived():
+    settings = GenerationConfig.from_model_config(AutoConfig.for_model("llama"))
+    kept = copy.deepcopy(settings)
+    compat.keep_as_set(kept)
+    marks = [json.loads(one.to_json_string()).get("_from_model_config") for one in (settings, kept)]
+    assert marks == [True, False]

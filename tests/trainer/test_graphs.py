@@ -1,0 +1,43 @@
+"""What goes into a graph and what comes out. Here a replay runs the work again; test_gpu.py has real graphs."""
+
+from types import SimpleNamespace
+
+import torch
+
+import areno
+from areno.data.batch import collate
+from areno.models.conformance import tiny_model
+from areno.trainer import graphs
+from areno.trainer.memory import filler
+from areno.trainer.scorer import Scorer
+
+
+def test_a_replay_takes_every_input_and_gives_every_score_and_gradient(device, monkeypatch):
+    model = tiny_model("qwen3_moe", lora=True, output_router_logits=True)
+    areno.patch(model)
+    scorer = Scorer(model, torch.float32, areno.Needs(entropy=True))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    blank, batch = (
+        collate(list(map(filler, sizes)), length=32, target_count=32).to(device) for sizes in ([9], [5, 20])
+    )
+
+    def results(scores):
+        for weight in weights:
+            weight.grad = torch.zeros_like(weight)
+        (scores.logprobs.exp().sum() + 2 * scores.entropy.sum() + 3 * scores.auxiliary_loss).backward()
+        return scores, [weight.grad for weight in weights]
+
+    expected, outputs = results(scorer(batch)), []
+
+    def capture(work, pool):
+        def forward():
+            outputs.append(work())
+            graph.output.copy_(outputs[-1].detach())
+
+        if work.__name__ == "forward":
+            return SimpleNamespace(replay=forward), work()
+        return SimpleNamespace(replay=lambda: graphs._add_gradients(scorer, outputs[-1], graph.upstream)), None
+
+    monkeypatch.setattr(graphs, "_capture", capture)
+    graph = graphs._Graph(scorer, blank, None)
+    torch.testing.assert_close(results(graph(batch)), expected)
