@@ -49,7 +49,7 @@ def train(
         run = areno.train(
             {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "train": {"steps": 20}, "output": "runs/capitals"},
             train_data=[{"prompt": "France", "response": "Paris"}, {"prompt": "Peru", "response": "Lima"}],
-            callbacks=[lambda record: record.get("loss", 1) < 0.05],
+            callbacks=[lambda record: (record.get("loss") or 1) < 0.05],
         )
     """
     from areno.data.readers.memory import write_rows

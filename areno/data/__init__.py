@@ -1,6 +1,6 @@
 """From files to token ids.
 
-readers/      a file's rows, as records
+readers/      a file's rows, as records; rows in memory, as a file
 sample        a record in any layout, in one form (layouts, messages)
 encoder       its ids and loss mask, by the model's own template (template, turns, control)
 outcomes      the rows that a method trains on

@@ -12,7 +12,7 @@ from areno.ops import launch, rms_norm
 from areno.ops.launch import Relaunched
 
 
-def source(X: tl.tensor, PARTS: tl.tuple, size: int, FIRST: tl.constexpr, SECOND: tl.constexpr):
+def source(X: tl.tensor, PARTS: tl.tuple, size: int, FIRST: tl.constexpr, SECOND: tl.constexpr) -> None:
     pass
 
 

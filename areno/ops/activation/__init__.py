@@ -31,22 +31,22 @@ def activate_and_mul(x: Tensor, form: Gate) -> Tensor:
 
 
 def silu(x: Tensor) -> Tensor:
-    """x σ(x)"""
+    """x σ(x), for each element of x [...]."""
     return activate(x, "silu")
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    """σ(x)"""
+    """σ(x), for each element of x [...]."""
     return activate(x, "sigmoid")
 
 
 def softplus(x: Tensor) -> Tensor:
-    """log(1 + eˣ), and x itself above 20."""
+    """log(1 + eˣ), and x itself above 20, for each element of x [...]."""
     return activate(x, "softplus")
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """x Φ(x), by erf or, with `approximate="tanh"`, by the tanh formula."""
+    """x Φ(x) for each element of x [...], by erf or, with `approximate="tanh"`, by the tanh formula."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate: expected 'none' or 'tanh', got {approximate!r}")
     return activate(x, "gelu" if approximate == "none" else "gelu_tanh")

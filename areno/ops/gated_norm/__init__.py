@@ -20,7 +20,7 @@ def gated_rms_norm(
     """norm(x · silu(gate)) · weight, or with `norm_before_gate` norm(x) · weight · silu(gate), in the dtype of x.
 
     The norm divides every `group_size` neighbours in the last dimension (by default, all) by their RMS. Without a
-    weight there is no norm either, and the result is x · silu(gate).
+    weight there is no norm either, and the result is x · silu(gate). x and gate are [..., width], and weight [width].
     """
     check("x", x, ("...", "width"))
     check("gate", gate, x.shape, device=x.device)

@@ -183,6 +183,7 @@ def recompute(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Replay a run of sites from the streams X0 in one launch: (each site's input, the streams after each site).
 
+    X0 is [..., n, C], and for each site pre and post are [..., n], y [..., C] and comb [..., n, n].
     Forward only. With `pres` empty, no inputs are made.
     """
     _check_streams(X0, "X0")

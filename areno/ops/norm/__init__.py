@@ -20,7 +20,8 @@ def rms_norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """x / sqrt(mean(x²) + eps) · (weight + offset), over the last dimension, in the dtype of x.
 
-    With `residual`, normalises x + residual and returns that sum as well: (normalised, sum).
+    x is [..., width] and weight [width]. With `residual`, like x, it normalises x + residual and returns that sum as
+    well: (normalised, sum).
     """
     y, stream = rms_norm_of_stream(x, residual, weight, eps, offset)
     return y if residual is None else (y, stream)

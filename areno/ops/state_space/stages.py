@@ -50,7 +50,7 @@ def ssd_state_passing(states: Tensor, dA_cumsum: Tensor) -> Tensor:
 def ssd_chunk_scan(
     x: Tensor, states: Tensor, C: Tensor, dA_cumsum: Tensor, D: Tensor | None = None, *, B: Tensor, dt: Tensor
 ) -> Tensor:
-    """y, like x: the part of the entering `states`, the part from inside the chunk, and D x."""
+    """y, like x [b, l, h, p]: the part of the entering `states` [b, chunks, h, p, n], that of the chunk, and D x."""
     _check_chunks(x, B, dt, dA_cumsum)
     check("C", C, B.shape, dtypes=(x.dtype,), device=x.device)
     check("states", states, (x.shape[0], dt.shape[2], *x.shape[2:], B.shape[3]), device=x.device)

@@ -27,7 +27,9 @@ class Progress(Listener):
         self.step, self.steps, self.status = done, steps, ""
         self._shown = -float("inf")
         self._first: tuple[int, float] | None = None
-        """The first step, and when it ended. The time left goes by the pace since then, pauses included."""
+        """The first step, and when it was heard. The time left goes by the pace since then, pauses included."""
+        self._busy = 0.0
+        """The seconds that the steps since then took. A step is heard late, so the clock alone may show less."""
 
     def hear(self, record: Metrics) -> None:
         if "lr" not in record:
@@ -36,7 +38,10 @@ class Progress(Listener):
             return
         self.step, now, speed = record["step"], time.monotonic(), record["tokens_per_second"]
         first, then = self._first = self._first or (self.step, now)
-        pace = (now - then) / (self.step - first) if self.step > first else record["tokens"] / (speed or 1)
+        pace = record["tokens"] / (speed or 1)
+        if self.step > first:
+            self._busy += pace
+            pace = max(now - then, self._busy) / (self.step - first)
         left = timedelta(seconds=round(pace * (self.steps - self.step)))
         losses = [f"{name} {record[name]:.4f}" for name in ("loss", "reward") if record.get(name) is not None]
         self.status = "  ".join([*losses, f"{speed:,.0f} tokens/s", f"{left} left"])

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import areno
+from areno.trainer.logging.progress import Progress
 from tests import tiny
 
 
@@ -48,3 +49,10 @@ def test_a_notebook_gets_one_output_that_is_updated(tmp_path, monkeypatch):
     assert updates[1]["text/plain"].startswith("evaluating 0/4")
     assert updates[-1]["text/plain"].startswith(f"trained 4/4  loss {tiny.metrics(run)[-1]:.4f}")
     assert '<progress value="4" max="4">' in updates[-1]["text/html"]
+
+
+def test_the_time_left_holds_when_two_steps_are_heard_at_once():
+    progress = Progress(0, 12)
+    for step in (1, 2):
+        progress.hear({"step": step, "lr": 0.1, "loss": 1.0, "tokens": 600, "tokens_per_second": 10})
+    assert progress.status.endswith("0:10:00 left")
