@@ -17,6 +17,18 @@ sys.modules.setdefault("mamba_ssm", None)  # the truth to test against is transf
 settings.register_profile("areno", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("areno")
 
+FOLDER_MARKERS = {"ops": "newest_triton", "models": "newest_transformers", "export": "newest_transformers"}
+"""CI runs the marked tests a second time, on the newest release of that library. A single test joins by its marker."""
+
+
+def pytest_itemcollected(item):
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    marker = FOLDER_MARKERS.get(item.path.relative_to(Path(__file__).parent).parts[0])
+    if backend == "triton":
+        item.add_marker("newest_triton")
+    elif marker and (marker, backend) != ("newest_triton", "torch"):
+        item.add_marker(marker)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -29,11 +41,12 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _within_bounds(monkeypatch):
+def _interpreter(monkeypatch):
     if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
-        from tests.ops import bounds
+        from tests.ops import bounds, shortcuts
 
         bounds.enforce(monkeypatch)
+        shortcuts.take(monkeypatch)
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ def tokens(model, count):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.newest_triton
 def test_kernels_train_as_stock_does(family, monkeypatch):
     model = tiny_model(family)
     inputs = tokens(model, 5)

@@ -29,6 +29,7 @@ def test_plugin(model_type, check):
         ("gemma2", conformance.packed_equals_unpacked),
     ],
 )
+@pytest.mark.newest_triton
 def test_plugin_on_the_kernels(model_type, check, monkeypatch):
     monkeypatch.setenv("ARENO_BACKEND", "triton")
     check(model_type)

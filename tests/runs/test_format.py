@@ -10,6 +10,7 @@ import areno
 from tests.trainer.runs import finish, history, weights
 
 
+@pytest.mark.newest_transformers
 def test_a_stored_run_of_format_1_opens_and_resumes(tmp_path):
     """tests/runs/format-1 was written by areno 0.1.0, in /HERE. It is never to be written again."""
     folder = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored")
