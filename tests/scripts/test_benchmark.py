@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,7 +42,7 @@ def inputs(tmp_path_factory):
     turns = [row["messages"] for row in tiny.conversations(48) if row["messages"][0]["content"].count(" ") < 6]
     problems = [{"question": user["content"], "answer": answer["content"]} for user, answer in turns * 2]
     tiny.write_jsonl(folder / "gsm8k-train.jsonl", problems)
-    pairs = [{"prompt": a[:1], "chosen": a[1:], "rejected": b[1:]} for a, b in zip(turns, turns[1:], strict=False)]
+    pairs = [{"prompt": a[:1], "chosen": a[1:], "rejected": b[1:]} for a, b in pairwise(turns)]
     tiny.write_jsonl(folder / "oasst-preference.jsonl", pairs)
     tiny.tokenizer().save_pretrained(folder)
     return folder

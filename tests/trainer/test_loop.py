@@ -128,6 +128,7 @@ def test_each_epoch_visits_every_row_once_in_a_new_order(tmp_path):
     assert tokens[:5] != tokens[5:]
 
 
+@pytest.mark.newest_transformers
 def test_training_goes_on_from_an_adapter(usual, tmp_path):
     for name, lora in [("adapter", {}), ("all", False)]:
         run = train(tmp_path, name, lora=lora, model={"adapter": str(usual / "final")}, train={"lr": 1e-3})
@@ -148,6 +149,7 @@ def test_training_goes_on_from_an_adapter(usual, tmp_path):
     ],
     ids=["head-and-embeddings", "added-tokens", "added-tokens-all-weights"],
 )
+@pytest.mark.newest_transformers
 def test_embeddings_and_head_train_as_in_stock_transformers(tmp_path, tied, sections):
     tiny.model_folder(tmp_path / "model", tie_word_embeddings=tied)
     sections = sections | {"train": {"optimizer": "sgd", "lr": 0.3, "batch_size": 12}}
@@ -164,6 +166,7 @@ def test_embeddings_and_head_train_as_in_stock_transformers(tmp_path, tied, sect
     )
 
 
+@pytest.mark.newest_transformers
 def test_an_adapter_keeps_its_added_tokens_and_takes_no_others(tmp_path):
     first = train(tmp_path, "first", model={"added_tokens": ["tiger"]})
     second = train(tmp_path, "second", model={"adapter": str(first / "final")})
@@ -179,6 +182,7 @@ def test_a_spare_token_in_the_models_own_tokenizer_adds_no_embedding(tmp_path):
     assert len(weights(train(tmp_path, lora=False))["lm_head.weight"]) == tiny.VOCABULARY
 
 
+@pytest.mark.newest_transformers
 def test_a_model_without_a_plugin_trains_unfused(tmp_path):
     tiny.model_folder(tmp_path / "model", "gpt2")
     run = train(tmp_path)
@@ -186,12 +190,14 @@ def test_a_model_without_a_plugin_trains_unfused(tmp_path):
     assert_loads_as_trained(areno.load(run), run)
 
 
+@pytest.mark.newest_transformers
 def test_a_random_start_is_drawn_again_on_loading(tmp_path):
     run = train(tmp_path, model={"init": "random", "config": {"num_hidden_layers": 1}})
     assert_loads_as_trained(areno.load(run), run)
 
 
 @pytest.mark.parametrize("init", ["pretrained", "random"])
+@pytest.mark.newest_transformers
 def test_nf4(tmp_path, init):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     tiny.model_folder(tmp_path / "model", hidden_size=64)
@@ -312,6 +318,7 @@ def test_a_row_that_can_never_fit_is_named(tmp_path, monkeypatch):
         train(tmp_path)
 
 
+@pytest.mark.newest_transformers
 def test_mistakes_about_the_model_are_input_errors_and_leave_no_run(tmp_path):
     with pytest.raises(InputError, match="has no `hiden_size`"):
         train(tmp_path, model={"config": {"hiden_size": 8}})
