@@ -35,7 +35,7 @@ def open_store(source: Source, recipe: Recipe, encoder: Encoder, rules: RowRules
         content = hub_dataset(source)._fingerprint  # noqa: SLF001 (the only name that `datasets` has for its hash)
     else:
         content = [(format_of(path), _file_hash(path)) for path in paths]
-    settings = [source.encoding, chosen_columns(source, recipe), asdict(rules)]
+    settings = [source.encoding, source.limit, chosen_columns(source, recipe), asdict(rules)]
     key = json.dumps([content, settings, encoder.fingerprint, _code_hash()])
     folder = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
     if store := _whole_store(folder, files):

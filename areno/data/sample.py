@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 from areno.data.layouts import Choices, count_known, find_layout
@@ -75,7 +76,7 @@ def chosen_columns(source: Source, recipe: Recipe) -> Choices:
 def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
     chosen, method = chosen_columns(source, recipe), method_of(recipe)
     unseen, previous, place = dict(chosen), None, 0
-    for record in read_source(source, partial(count_known, chosen)):
+    for record in islice(read_source(source, partial(count_known, chosen)), source.limit):
         # A minified JSON file has all its rows on one line.
         place, previous = place + 1 if record[1:] == previous else 1, record[1:]
         if all(is_absent(value) or value == "" for value in record.values.values()):

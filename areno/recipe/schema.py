@@ -1,6 +1,7 @@
 """Every key of a recipe, with its type, default and meaning."""
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -89,6 +92,8 @@ class Source(Section):
     """The hub data set's configuration."""
     split: Name = "train"
     """The hub data set's split, or a slice of it such as `train[:1000]`."""
+    limit: PositiveInt | None = None
+    """Reads only this many rows, from the start."""
     weight: PositiveFloat = 1.0
     """How often each row is seen in an epoch: 2 repeats the rows, 0.25 takes a seeded quarter of them."""
     columns: Columns | None = None
@@ -181,6 +186,10 @@ class Train(Section):
     """The optimiser."""
     lr: NonNegativeFloat = 2e-4
     """Peak learning rate. The default for dpo and grpo is 2e-5; with `lora: false`, 2e-5 for sft and 1e-6 for those."""
+    min_lr: NonNegativeFloat = 0.0
+    """The floor towards which the learning rate falls after the warm-up."""
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = Field(default=[0.9, 0.999])
+    """AdamW's two decay rates, for the mean of the gradient and of its square. The default is `[0.9, 0.999]`."""
     weight_decay: NonNegativeFloat = 0.0
     """Weight decay."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -207,6 +216,17 @@ class Train(Section):
     """How several devices share the model: a copy on each, or a shard on each."""
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMore()] = Field(default=[])
     """Where else to log metrics. Each needs the extra of its name."""
+
+    @field_validator("betas", mode="wrap")
+    @classmethod
+    def _two_rates(cls, betas: Any, validate: Any, info: ValidationInfo) -> list[float]:
+        try:
+            betas = validate(betas)
+        except ValidationError:
+            raise ValueError("expected two numbers ≥ 0 and < 1, as in [0.9, 0.95]") from None
+        if info.data.get("optimizer") == "sgd" and betas != cls.model_fields["betas"].default:
+            raise ValueError("`optimizer: sgd` has no betas; remove one of the two")
+        return betas
 
     def total_steps(self, rows: int) -> int:
         """The length of a run on this many rows. An epoch's last step may be short."""
@@ -320,6 +340,11 @@ class Recipe(Section):
     def _locate_file(cls, name: Any) -> Any:
         return locate_file(name)
 
+    @field_validator("output")
+    @classmethod
+    def _expand_home(cls, output: Path) -> Path:
+        return Path(os.path.expanduser(output))  # noqa: PTH111 (pathlib's raises for a name such as ~draft)
+
     @field_validator("lora", mode="before")
     @classmethod
     def _switch(cls, lora: Any) -> Any:
@@ -335,4 +360,6 @@ class Recipe(Section):
         if "lr" not in self.train.model_fields_set:
             with_lora, without = method.lr
             self.train = self.train.model_copy(update={"lr": with_lora if self.lora else without})
+        if self.train.min_lr > self.train.lr:
+            raise ValueError(f"train.min_lr: {self.train.min_lr:g} is above the peak, train.lr, of {self.train.lr:g}")
         return self

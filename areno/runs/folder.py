@@ -100,6 +100,11 @@ class RunFolder:
         with atomic.writing(self.path / "recipe.yaml") as draft:
             write_recipe(recipe, draft)
 
+    def seal(self, recipe: Recipe, record: dict[str, Any]) -> None:
+        """Ends the writing of a result. Its record lists its files, to tell them from any that the user adds."""
+        self.save_recipe(recipe)
+        self.save_record(record | {"files": sorted(["run.json", *(file.name for file in self.path.iterdir())])})
+
     def save_rows(self, recipe: Recipe) -> None:
         """Keeps the rows that came from memory, for resuming and for `areno eval`."""
         for source in recipe.sources:

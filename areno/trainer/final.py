@@ -1,5 +1,8 @@
-"""final/: the result of a run, as plain PEFT or transformers loads it."""
+"""final/ and best/: a result of a run, as plain PEFT or transformers loads it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
@@ -17,8 +20,11 @@ from areno.trainer.learner import Learner
 from areno.trainer.memory import filler
 
 
-def save_final(folder: RunFolder, learner: Learner, recipe: Recipe, record: dict[str, Any]) -> None:
-    """The trained weights in float32, the tokenizer, and the run's record, so that a copy of final/ stands alone."""
+def save_result(path: Path, learner: Learner, recipe: Recipe, record: dict[str, Any]) -> None:
+    """The trained weights in float32, the tokenizer, and the run's record, so that a copy of the folder stands alone.
+
+    Training goes on after best/ is written, so this must leave the model as it is.
+    """
     if not learner.logprobs([filler(16)])[0][0].isfinite().all():  # finite weights can still be far too large
         raise RunStoppedError(
             "the trained model's output is not finite, so it was not saved; a lower train.lr may help"
@@ -35,7 +41,7 @@ def save_final(folder: RunFolder, learner: Learner, recipe: Recipe, record: dict
     def write() -> None:
         weights = {name: on_host[tensor] for name, tensor in saved.items()}
         check_finite(weights)
-        with atomic.writing(folder.path / "final") as draft, quiet_transformers():
+        with atomic.writing(path) as draft, quiet_transformers():
             draft.mkdir()
             rest = state | weights
             if added_streams.has_streams(learner.model):
@@ -47,8 +53,19 @@ def save_final(folder: RunFolder, learner: Learner, recipe: Recipe, record: dict
                 learner.tokenizer.save_pretrained(draft)
             except Exception as error:  # the tokenizers library has no class for a full disk
                 raise OSError(str(error)) from error
-            RunFolder(draft).save_record(record)
-            RunFolder(draft).save_recipe(recipe)
+            RunFolder(draft).seal(recipe, record)
 
-    stop_router_loss(learner.model)
-    learner.devices.on_main(write)
+    with _without_router_loss(learner.model):
+        learner.devices.on_main(write)
+
+
+@contextmanager
+def _without_router_loss(model: Any) -> Iterator[None]:
+    config = model.config.get_text_config()
+    balancing = getattr(config, "output_router_logits", False)
+    stop_router_loss(model)
+    try:
+        yield
+    finally:
+        if balancing:
+            config.output_router_logits = True

@@ -24,7 +24,7 @@ from areno.runs.versions import LIBRARIES, installed
 from areno.trainer.assemble import assemble
 from areno.trainer.checkpoints import Checkpoints, restore
 from areno.trainer.distributed.devices import Devices
-from areno.trainer.final import save_final
+from areno.trainer.final import save_result
 from areno.trainer.logging.journal import Journal
 from areno.trainer.logging.listener import Callback, Listener, Metrics
 from areno.trainer.logging.metrics_file import MetricsFile
@@ -139,7 +139,7 @@ class _Run:
         if finished := done == schedule.steps or journal.enough:
             self.facts["steps_done"] = done
             with stop_requests():  # to stop now would only lose the result
-                save_final(self.folder, learner, self.recipe, self._record("finished"))
+                save_result(self.folder.path / "final", learner, self.recipe, self._record("finished"))
         return done, finished
 
     def _listeners(self, done: int) -> Iterator[Listener]:

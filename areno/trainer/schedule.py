@@ -30,13 +30,13 @@ class Schedule:
         return np.sort(self._order(0)[: self.steps * self.settings.batch_size])
 
     def lr(self, step: int) -> float:
-        """Rises to its peak, then falls towards 0. Both ends stop short of 0, which would waste a step."""
+        """Rises to its peak, then falls towards its floor. Both ends stop short, since 0 would waste a step."""
         warmup = self.settings.warmup_steps(self.steps)
         if step <= warmup:
             return self.settings.lr * step / warmup
         progress = (step - 1 - warmup) / (self.steps - warmup)
         shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return self.settings.lr * shapes[self.settings.schedule]
+        return self.settings.min_lr + (self.settings.lr - self.settings.min_lr) * shapes[self.settings.schedule]
 
     def seed(self, step: int, rank: int) -> int:
         return int(np.random.SeedSequence([self.settings.seed, step, rank]).generate_state(1)[0])

@@ -46,6 +46,12 @@ def encodings(monkeypatch):
     return calls
 
 
+def test_a_limit_takes_a_sources_first_rows_and_reads_no_further(prepared):
+    for limit, lines in [(3, [1, 2, 3]), (2, [1, 2])]:
+        data = prepared([*pairs(5), {"no": "layout"}], f"data.train={{path: rows.jsonl, limit: {limit}}}")
+        assert [row.line for row in data.train] == lines
+
+
 def test_rows_without_anything_to_learn_are_dropped_and_counted(prepared, caplog):
     muted = [chat("a", "b")[0], {"role": "assistant", "content": "b", "weight": 0}]
     rows = [{"prompt": "a", "response": None}, {"prompt": " ", "response": "b"}, {"messages": chat("a")}]

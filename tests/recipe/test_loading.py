@@ -92,6 +92,10 @@ def test_the_default_learning_rate_suits_what_is_trained(load):
     assert load(LEAST, "lora=false", "train.lr=2e-4").train.lr == 2e-4
 
 
+def test_a_tilde_in_output_is_the_home_folder(load):
+    assert load(LEAST + "output: ~/runs/a").output == load(LEAST, "output=~/runs/a").output == Path.home() / "runs/a"
+
+
 def test_a_mapping_is_not_changed():
     mapping = {"model": "name", "data": {"train": "a"}}
     assert load_recipe(mapping, ["data.max_length=8"]).data.max_length == 8
@@ -122,6 +126,9 @@ LAUGHS = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("train:\n  lr: .nan", ":5: train.lr: expected a number ≥ 0"),
         ("train:\n  epochs: true", ":5: train.epochs: expected a number > 0, not True"),
         ("train: {schedule: cosin}", "`cosine`, `linear` or `constant`, not 'cosin'. Did you mean `cosine`?"),
+        ("train: {betas: [0.9, 1]}", ":4: train.betas: expected two numbers"),
+        ("train: {betas: [0.9, 0.95], optimizer: sgd}", ":4: train.betas: `optimizer: sgd` has no betas"),
+        ("train: {min_lr: 0.1}", ":4: train.min_lr: 0.1 is above the peak, train.lr, of 0.0002"),
         ("lora:\n  rank: 0", ":5: lora.rank: expected a whole number > 0, not 0"),
         ("  eval:\n  - a\n  - {path: b, wieght: 2}", ":6: data.eval.1.wieght: unknown key. Did you mean `weight`?"),
         ("  eval: {path: a, encoding: ansi1}", ":4: data.eval.encoding: 'ansi1' is no known encoding"),

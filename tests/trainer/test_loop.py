@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -46,9 +47,18 @@ def assert_loads_as_trained(model, run, rel=1e-5):
         )
 
 
-@pytest.mark.parametrize(("name", "kind", "lr"), [("adamw", torch.optim.AdamW, 1e-3), ("sgd", torch.optim.SGD, 0.1)])
-def test_a_run_equals_a_loop_written_by_hand(tmp_path, name, kind, lr):
-    settings = {"optimizer": name, "lr": lr, "weight_decay": 0.1, "warmup": 2, "schedule": "linear", "shuffle": False}
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({"lr": 1e-3}, torch.optim.AdamW),
+        ({"lr": 1e-3, "min_lr": 4e-4, "betas": [0.5, 0.8]}, partial(torch.optim.AdamW, betas=(0.5, 0.8))),
+        ({"lr": 0.1, "optimizer": "sgd"}, torch.optim.SGD),
+    ],
+)
+def test_a_run_equals_a_loop_written_by_hand(tmp_path, settings, kind):
+    peak, floor = settings["lr"], settings.get("min_lr", 0)
+    rates = [peak / 2, peak, peak, (2 * peak + floor) / 3, (peak + 2 * floor) / 3]
+    settings = settings | {"weight_decay": 0.1, "warmup": 2, "schedule": "linear", "shuffle": False}
     run = train(tmp_path, lora=False, train=settings | {"steps": 5, "batch_size": 10, "micro_batch_tokens": 100})
 
     model, rows = tiny.model(), list(data_of(run).train)
@@ -56,15 +66,15 @@ def test_a_run_equals_a_loop_written_by_hand(tmp_path, name, kind, lr):
         {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": d} for n, d in [(2, 0.1), (1, 0)]
     ]
     update, expected = kind(groups), []
-    for start, share in zip([0, 10, 20, 0, 10], [1 / 2, 1, 1, 2 / 3, 1 / 3], strict=True):
+    for start, lr in zip([0, 10, 20, 0, 10], rates, strict=True):
         loss = stock_loss(model, rows[start : start + 10])
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for group in update.param_groups:
-            group["lr"] = lr * share
+            group["lr"] = lr
         update.step()
         update.zero_grad()
-        expected += [loss.item(), norm.item(), lr * share]
+        expected += [loss.item(), norm.item(), lr]
 
     found = [line[key] for line in history(run) if "loss" in line for key in ("loss", "grad_norm", "lr")]
     assert found == pytest.approx(expected, rel=1e-4)

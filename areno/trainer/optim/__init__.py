@@ -15,8 +15,13 @@ class Choice(NamedTuple):
     """What it keeps for each weight, for the estimate of a run's memory."""
 
 
+def _adamw(groups: list[dict[str, Any]], settings: Train) -> torch.optim.Optimizer:
+    first, second = settings.betas
+    return torch.optim.AdamW(groups, betas=(first, second), fused=True)
+
+
 OPTIMIZERS = {
-    "adamw": Choice(lambda groups, settings: torch.optim.AdamW(groups, fused=True), state_bytes=8),
+    "adamw": Choice(_adamw, state_bytes=8),
     "sgd": Choice(lambda groups, settings: torch.optim.SGD(groups, fused=True), state_bytes=0),
 }
 """By the value of `train.optimizer`."""
