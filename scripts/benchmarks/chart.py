@@ -18,17 +18,21 @@ def main() -> None:
     rows = first_table(DOCS / "performance.md")
     works = list(dict.fromkeys(row[0] for row in rows))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "areno", "font.size": 9})
-    figure, panels = plt.subplots(1, len(works), figsize=(9, 2.6), layout="constrained")
-    for work, panel in zip(works, panels, strict=True):
+    lines = -(-len(works) // 2)
+    figure = plt.figure(figsize=(9, 1.5 * lines), layout="constrained")
+    for number, work in enumerate(works, 1):
+        panel = figure.add_subplot(lines, 2, number)
         times = {name.replace("`", ""): float(ms) for shape, name, ms, *_ in rows if shape == work}
-        floor = times.pop("Floor")
+        floor = times.pop("Floor", None)
         names = sorted(times, key=times.__getitem__, reverse=True)
         colours = [OURS if name.startswith("areno") else OTHERS for name in names]
         bars = panel.barh(names, [times[name] for name in names], color=colours)
         panel.bar_label(bars, fmt="%.0f", label_type="center", color="white")
-        panel.axvline(floor, color=FLOOR, linestyle="--", linewidth=1)
-        panel.set(title=work, xlabel="ms a step; dashed: the bf16 floor")
+        if floor:
+            panel.axvline(floor, color=FLOOR, linestyle="--", linewidth=1)
+        panel.set(title=work)
         panel.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("ms a step; dashed: the bf16 floor")
     figure.savefig(DOCS / "step.svg", metadata={"Date": None, "Creator": None})
 
 

@@ -1,4 +1,8 @@
-"""Weights that are used as they are stored."""
+"""Weights that are used as they are stored.
+
+The products are cuBLAS's on purpose. A Triton product can take the adapter as extra columns, and apply the MLP's gate
+as it stores, but a whole step gains too little from that to pay for the kernel.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,4 +1,8 @@
-"""The passes of a site, as kernel launches. `areno.ops.mhc.eager` has the same in PyTorch."""
+"""The passes of a site, as kernel launches. `areno.ops.mhc.eager` has the same in PyTorch.
+
+Some passes read the streams twice, because pre's weights and their gradient each need a token's whole row before the
+pass that uses them. With four streams in bfloat16, a site thus moves 92 C bytes a token, where the least is 74 C.
+"""
 
 from torch import Tensor
 
