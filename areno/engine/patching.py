@@ -12,6 +12,7 @@ from areno.compat import keep_four_bit_trainable
 from areno.engine.plan import Plan, class_name, make_plan
 from areno.engine.probe import mismatch, quietly, record_calls, tolerance_for
 from areno.engine.registry import plugin_for, unwrapped
+from areno.engine.wrappers import language_model, towers
 from areno.layers.attention import Attention
 from areno.layers.backbone import Backbone
 from areno.layers.role import Role, role_of
@@ -77,6 +78,7 @@ def patch(model: nn.Module) -> Patch:
 def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Plan) -> None:
     """Children go first, so each role is tested on top of those below it. The plan is corrected on the way."""
     calls, tolerance = record_calls(root, list(modules.values())), tolerance_for(root)
+    idle = {weight for tower in towers(root).values() for weight in tower.parameters()}
     verdicts: dict[tuple[type, Role], str | None] = {}
     for path, role in list(plan.roles.items()):
         module = modules[path]
@@ -84,7 +86,7 @@ def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Pla
             role = replace(role, needs_masks=True)
         kind = (type(module), role)
         if kind not in verdicts and module in calls:
-            verdicts[kind] = mismatch(module, role, calls[module], tolerance)
+            verdicts[kind] = mismatch(module, role, calls[module], tolerance, idle)
         if reason := verdicts.get(kind):
             del plan.roles[path]
             plan.skipped[path] = reason
@@ -96,7 +98,8 @@ def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Pla
 def _leaves_attention_to_transformers(root: Any) -> bool:
     plugin = plugin_for(root.config)
     assert plugin is not None
-    attention = [module for module in root.modules() if isinstance(plugin.roles.get(class_name(module)), Attention)]
+    modules = language_model(root).modules()
+    attention = [module for module in modules if isinstance(plugin.roles.get(class_name(module)), Attention)]
     return any(role_of(module) is None for module in attention)
 
 

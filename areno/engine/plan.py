@@ -7,7 +7,8 @@ from peft.tuners.lora import ParamWrapper
 from torch import nn
 
 from areno.engine.registry import plugin_for, unwrapped
-from areno.layers.backbone import Backbone
+from areno.engine.wrappers import language_model, text_modules
+from areno.layers.backbone import Backbone, WrappedBackbone
 from areno.layers.experts import Experts
 from areno.layers.role import Role, has_foreign_forward
 
@@ -29,10 +30,16 @@ def make_plan(model: nn.Module) -> Plan:
         return plan
     has_head = root.get_output_embeddings() is not None
     backbone = root.get_submodule(plugin.head.backbone) if has_head else root.base_model
+    text = language_model(root)
+    stack, reached = backbone if text is root else text, set(text_modules(root).values())
     for path, module in _children_first(model):
         role = plugin.roles.get(class_name(module))
-        if module is backbone and role is None:
+        if module not in reached:
+            continue
+        if module is stack and role is None:
             role = Backbone(plugin.needs_masks)
+        elif module is backbone and role is None:
+            role = WrappedBackbone()
         elif module is root and has_head:
             role = plugin.head
         elif isinstance(module, ParamWrapper) and role is None:  # how PEFT adapts experts

@@ -81,9 +81,9 @@ def record_calls(model: Any, modules: list[nn.Module]) -> dict[nn.Module, Call]:
     return calls
 
 
-def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float) -> str | None:
-    """How the role departs from the module's own forward, if it does."""
-    parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float, idle: set[Any]) -> str | None:
+    """How the role departs from the module's own forward, if it does. Text never reaches the weights in `idle`."""
+    parameters = {name: p for name, p in module.named_parameters() if p.requires_grad and p not in idle}
     parameters = dict(list(parameters.items())[-PARAMETERS:])
     module.training = "labels" in call[1]  # the fused loss is for training only; the children stay free of dropout
     try:

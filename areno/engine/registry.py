@@ -2,6 +2,7 @@
 
 import logging
 import pkgutil
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -10,8 +11,13 @@ from typing import Any
 import transformers
 
 from areno.engine.plugin import Plugin
+from areno.engine.wrappers import is_wrapper
 
 log = logging.getLogger(__name__)
+
+# A wrapper applies the head itself. Where its language model scales or caps the logits, it may or may not do the same.
+_SAME_LOGITS = ("gemma4", "gemma4_unified", "muse_glimmer")
+_PLAIN_LOGITS = ("gemma3",)
 
 
 @cache
@@ -32,11 +38,21 @@ def plugins() -> dict[str, Plugin]:
 
 
 def plugin_for(config: Any) -> Plugin | None:
-    return plugins().get(config.model_type)
+    """A wrapper that has no plugin of its own takes its language model's."""
+    own, inner = (plugins().get(known.model_type) for known in (config, config.get_text_config()))
+    if own or inner is None:
+        return own
+    if config.model_type in _SAME_LOGITS or not (inner.head.scale or inner.head.softcap):
+        return inner
+    if config.model_type in _PLAIN_LOGITS:
+        return replace(inner, head=replace(inner.head, scale=None, softcap=None))
+    return None  # in 16 bits, the probe would not notice a wrong guess at a soft cap
 
 
 def auto_class(config: Any) -> Any:
-    """The class whose `from_pretrained` and `from_config` build this language model."""
+    """The class whose `from_pretrained` and `from_config` build this model as it is published, towers included."""
+    if is_wrapper(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
     plugin = plugin_for(config)
     return getattr(transformers, plugin.auto_class if plugin else "AutoModelForCausalLM")
 

@@ -118,14 +118,14 @@ def _cut_at_stop(ids: list[int], stop_ids: Collection[int]) -> Completion:
 @contextmanager
 def _decoding(model: Any) -> Iterator[None]:
     """Without the checkpoint's generation settings, which `generate` would merge into ours."""
-    settings = model.generation_config
+    settings, config = model.generation_config, model.config.get_text_config()
     model.generation_config = GenerationConfig()
     # With a cache, transformers fails to compute the router's auxiliary loss.
-    if balancing := getattr(model.config, "output_router_logits", False):
-        model.config.output_router_logits = False
+    if balancing := getattr(config, "output_router_logits", False):
+        config.output_router_logits = False
     try:
         yield
     finally:
         if balancing:
-            model.config.output_router_logits = True
+            config.output_router_logits = True
         model.generation_config = settings

@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.layers.role import Role, has_cache, stock
+from areno.layers.role import Role, has_cache, role_of, stock
 from areno.ops.attention.documents import Documents
+
+_TEXT_ARGUMENTS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels"),
+    *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits"),
+}
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,10 @@ class Positions:
     """`position_ids` dressed as a mask, to get through a model whose forward hands on nothing else."""
 
     position_ids: Tensor
+
+
+class NoMask(dict[str, Tensor]):
+    """No mask, dressed as a set of finished masks, which a wrapper hands on in place of building its own."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,8 @@ class Backbone(Role):
         kwargs = by_name(module, args, kwargs)
         if isinstance(mask := kwargs.get("attention_mask"), Positions):
             kwargs.update(attention_mask=None, position_ids=mask.position_ids)
+        elif isinstance(mask, NoMask):
+            kwargs["attention_mask"] = None
         positions, documents = kwargs.get("position_ids"), kwargs.pop("documents", None)
         if kwargs.get("attention_mask") is not None or has_cache(kwargs) or _wants_attentions(module, kwargs):
             return stock(module)(**kwargs)
@@ -46,11 +57,31 @@ class Backbone(Role):
         # One cache cannot serve several documents. Looking for borders waits for the GPU, but training never gets here.
         if _wants_cache(module, kwargs) and (documents is None or not documents.seq_idx.any()):
             return stock(module)(**kwargs)
-        kwargs.update(use_cache=False, documents=documents)
-        if not self.needs_masks:
-            # transformers builds no mask when it is given a 4-D one. This one is empty: to use it would be an error.
-            kwargs["attention_mask"] = torch.empty(len(inputs), 1, 0, 0, device=inputs.device)
+        kwargs.update(use_cache=False, documents=documents, attention_mask=self.mask(inputs))
         return stock(module)(**kwargs)
+
+    def mask(self, inputs: Tensor) -> Any:
+        """transformers builds no mask when it is given a 4-D one. This one is empty: to use it would be an error."""
+        return None if self.needs_masks else torch.empty(len(inputs), 1, 0, 0, device=inputs.device)
+
+
+@dataclass(frozen=True)
+class WrappedBackbone(Backbone):
+    """The module that holds the towers and the language model. On text, it leaves the masks to the latter's role."""
+
+    name = "wrapper"
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs = by_name(module, args, kwargs)
+        given = {name for name, value in kwargs.items() if value is not None} - _TEXT_ARGUMENTS
+        has_media = not given.isdisjoint(inspect.signature(type(module).forward).parameters)
+        if has_media or role_of(module.get_decoder()) is None:  # an image may need masks and positions of its own
+            kwargs.pop("documents", None)
+            return stock(module)(**kwargs)
+        return super().forward(module, **kwargs)
+
+    def mask(self, inputs: Tensor) -> Any:
+        return NoMask()
 
 
 def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -62,8 +93,8 @@ def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 
 
 def _wants_cache(module: Any, kwargs: dict[str, Any]) -> bool:
-    asked = kwargs.get("use_cache")
-    return getattr(module.config, "use_cache", False) and not module.training if asked is None else asked
+    asked, by_default = kwargs.get("use_cache"), getattr(module.config.get_text_config(), "use_cache", False)
+    return by_default and not module.training if asked is None else asked
 
 
 def _wants_attentions(module: Any, kwargs: dict[str, Any]) -> bool:

@@ -25,12 +25,13 @@ def router_loss(
     router_logits = outputs.get("router_logits")  # [B · T, experts] for each layer
     if not router_logits:
         return None
+    chosen = model.config.get_text_config().num_experts_per_tok
     probabilities = torch.zeros_like(router_logits[0], dtype=torch.float32)
     choices = torch.zeros_like(probabilities)
     for logits in router_logits:
         layer = logits.softmax(-1, dtype=torch.float32)
         probabilities = probabilities + layer
-        choices.scatter_add_(1, layer.topk(model.config.num_experts_per_tok).indices, torch.ones_like(choices))
+        choices.scatter_add_(1, layer.topk(chosen).indices, torch.ones_like(choices))
 
     mask = inputs.get("attention_mask")
     real = torch.ones_like(choices[:, :1]) if mask is None else mask.reshape(-1, 1).float()

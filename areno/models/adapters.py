@@ -1,24 +1,30 @@
 """LoRA through PEFT, on the layers that the plugin names."""
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from difflib import get_close_matches
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import peft
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from areno import compat
 from areno.engine.registry import plugin_for, unwrapped
+from areno.engine.wrappers import is_wrapper, published_name
 from areno.errors import InputError
 from areno.layers.role import role_of
+from areno.models.targets import adaptable_layers, ends_in, peft_targets, short_names, target_names
 
 log = logging.getLogger(__name__)
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def add_lora(
@@ -33,16 +39,17 @@ def add_lora(
     experts: bool = False,
     **peft_options: Any,
 ) -> PeftModel:
-    """Freezes the model and adapts `targets`, each the end of a layer's path. A model on the meta device will do."""
+    """Freezes the model and adapts `targets`, as `lora.targets` gives them. A model on the meta device will do."""
     plugin = plugin_for(model.config)
-    names = automatic_targets(model) if targets == "auto" else _checked_targets(model, targets)
+    names = target_names(model, targets)
     if experts:
         if plugin is None or not plugin.expert_targets:
             raise InputError(f"lora.experts: areno knows of no experts in a {model.config.model_type} model; remove it")
         peft_options["target_parameters"] = list(plugin.expert_targets)
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     config = LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=names,
+        task_type=task_of(model), r=rank, lora_alpha=alpha, lora_dropout=dropout,
+        target_modules=peft_targets(model, names),
         use_dora=dora, use_rslora=rslora, fan_in_fan_out=transposed, **peft_options,
     )  # fmt: skip
     if refusal := why_peft_refuses(model, names):
@@ -53,10 +60,49 @@ def add_lora(
     return adapted
 
 
+def task_of(model: Any) -> str | None:
+    """Given no task, PEFT records the model's class. Its auto classes would load some wrappers without their towers."""
+    return None if is_wrapper(model.config) else "CAUSAL_LM"
+
+
 def load_adapter(model: Any, path: str | Path, trainable: bool = False) -> PeftModel:
-    """`PeftModel.from_pretrained`, also for the adapters of `add_lora` that PEFT would refuse or misread."""
-    with _targets_as_written(model, LoraConfig.from_pretrained(str(path)).target_modules or ()):
-        return PeftModel.from_pretrained(model, str(path), is_trainable=trainable)
+    """`PeftModel.from_pretrained`, also for an adapter that PEFT would refuse, misread or silently pass over."""
+    with TemporaryDirectory() as scratch:
+        config = copy_adapter(model, Path(path), Path(scratch))
+        with _targets_as_written(model, config.target_modules or ()):
+            return load_strictly(model, Path(scratch), trainable)
+
+
+def load_strictly(model: Any, folder: Path, trainable: bool = False) -> PeftModel:
+    """Plain PEFT, except that a missing or unused tensor is an error."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Found missing adapter keys")
+        adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, torch_device="cpu")
+    report = adapted.load_adapter(str(folder), "default", is_trainable=trainable, torch_device="cpu")  # only this tells
+    for names, fault in ((report.unexpected_keys, "has no place for"), (report.missing_keys, "finds no value for")):
+        if names:
+            raise ValueError(f"{type(model).__name__} {fault} {len(names)} of the adapter's tensors, such as {min(names)}")
+    return adapted
+
+
+def copy_adapter(model: Any, source: Path, to: Path, **changes: Any) -> Any:
+    """Copies an adapter under the names of `model`, and gives its config, with the `changes`.
+
+    One that was trained on a wrapper's language model alone, as areno 0.1.0 did for Qwen3.5, has other names.
+    """
+    config, tensors = PeftConfig.from_pretrained(str(source)), load_file(source / ADAPTER_WEIGHTS)
+    renamed = {published_name(model, name): tensor for name, tensor in tensors.items()}
+    if renamed.keys() != tensors.keys():
+        adapted = [path for path in adaptable_layers(model) if any(f".{path}.lora_" in name for name in renamed)]
+        config.target_modules, config.task_type = peft_targets(model, short_names(model, adapted)), task_of(model)
+        config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+        if isinstance(tokens := config.trainable_token_indices, dict):
+            config.trainable_token_indices = {published_name(model, path): ids for path, ids in tokens.items()}
+    for key, value in changes.items():
+        setattr(config, key, value)
+    config.save_pretrained(str(to))
+    save_file(renamed, to / ADAPTER_WEIGHTS, {"format": "pt"})
+    return config
 
 
 def why_peft_refuses(model: Any, targets: Sequence[str]) -> str | None:
@@ -66,7 +112,7 @@ def why_peft_refuses(model: Any, targets: Sequence[str]) -> str | None:
         return (
             f"PEFT 0.21 misreads an adapter on {misread[0]}: load it with PEFT 0.22 or areno.load, or export it merged"
         )
-    if model_type in ("mamba2", "falcon_h1", "nemotron_h") and any(_ends_in(name, "out_proj") for name in targets):
+    if model_type in ("mamba2", "falcon_h1", "nemotron_h") and any(ends_in(name, "out_proj") for name in targets):
         return f"PEFT refuses an adapter on out_proj in {model_type}: load it with areno.load, or export it merged"
     return None
 
@@ -92,39 +138,14 @@ def check_adapters(model: nn.Module) -> None:
                 )
 
 
-def automatic_targets(model: Any) -> list[str]:
-    head, plugin = model.get_output_embeddings(), plugin_for(model.config)
-    paths = [
-        path for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head
-    ]
-    if plugin is None:
-        return sorted({path.rpartition(".")[2] for path in paths})
-    return [target for target in plugin.lora_targets if any(_ends_in(path, target) for path in paths)]
-
-
-def _checked_targets(model: Any, targets: Sequence[str]) -> list[str]:
-    """PEFT passes over a name that matches nothing, so a misspelt layer would silently stay frozen."""
-    paths = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D | nn.Embedding)]
-    known = sorted({path.rpartition(".")[2] for path in paths})
-    for target in targets:
-        if not any(_ends_in(path, target) for path in paths):
-            guess = "".join(f" Did you mean {name}?" for name in get_close_matches(target, known, 1))
-            raise InputError(f"lora.targets: the model has no layer {target!r}.{guess} It has {', '.join(known)}")
-    return list(targets)
-
-
 def _check_adapted(model: nn.Module, targets: Sequence[str]) -> None:
     """PEFT rewrites the targets of some families, and may take a name to mean another layer."""
     paths = [path for path, layer in model.named_modules() if isinstance(layer, LoraLayer)]
-    if missed := [target for target in targets if not any(_ends_in(path, target) for path in paths)]:
+    if missed := [target for target in targets if not any(ends_in(path, target) for path in paths)]:
         raise InputError(
             f"lora.targets: PEFT {peft.__version__} put no adapter on {', '.join(missed)}. "
             "Upgrade it, or name other targets"
         )
-
-
-def _ends_in(path: str, target: str) -> bool:
-    return f".{path}".endswith(f".{target}")
 
 
 def _misread_targets(model: Any, targets: Sequence[str]) -> list[str]:
@@ -137,7 +158,7 @@ def _misread_targets(model: Any, targets: Sequence[str]) -> list[str]:
 def _targets_as_written(model: Any, targets: Sequence[str]) -> Iterator[None]:
     """Hides the model type, by which PEFT rewrites targets, and refuses the `out_proj` that our Mamba mixer adapts."""
     config = unwrapped(model).config
-    has_out_proj = plugin_for(config) is not None and any(_ends_in(target, "out_proj") for target in targets)
+    has_out_proj = plugin_for(config) is not None and any(ends_in(target, "out_proj") for target in targets)
     model_type = config.model_type
     if has_out_proj or _misread_targets(model, targets):
         config.model_type = f"areno-{model_type}"

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from areno.engine.packing import packing_leak
 from areno.engine.patching import patch
 from areno.engine.plan import class_name
-from areno.engine.registry import auto_class, plugins
+from areno.engine.plugin import Plugin
+from areno.engine.registry import auto_class, plugin_for, plugins
 from areno.models.adapters import add_lora
+from areno.models.tiny_wrappers import WRAPPERS
 
 TOLERANCE = 2e-4
 """Of the relative error, in float32."""
@@ -30,13 +32,31 @@ def check_plugin(model_type: str) -> None:
         check(model_type)
 
 
+def families() -> list[str]:
+    """The model types that have a plugin, and the wrappers around them, if the installed transformers knows them."""
+    wrapped = [model_type for model_type, (text, _) in WRAPPERS.items() if text in plugins()]
+    return sorted({model_type for model_type in [*plugins(), *wrapped] if model_type in CONFIG_MAPPING})
+
+
+def tiny_config(model_type: str, **changes: Any) -> Any:
+    """In a wrapper, `changes` are the language model's. One that has no class of its own comes in its wrapper."""
+    if CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        model_type = next((wrapper for wrapper, (text, _) in WRAPPERS.items() if text == model_type), model_type)
+    if model_type in plugins():
+        settings = {**plugins()[model_type].tiny, **changes}
+    else:
+        text, rest = WRAPPERS[model_type]
+        settings = {"text_config": {"model_type": text, **plugins()[text].tiny, **changes}, **rest}
+    return AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+
+
 def tiny_model(model_type: str, *, lora: bool = False, **config: Any) -> Any:
     """The plugin's tiny model in training mode, with its parameters redrawn.
 
     Fresh weights hide faults: norm weights are all 1, biases and LoRA's B all 0, and attention is almost uniform.
     """
-    plugin = plugins()[model_type]
-    settings = AutoConfig.for_model(model_type, **copy.deepcopy({**plugin.tiny, **config}))
+    settings = tiny_config(model_type, **config)
+    plugin = _plugin(settings)
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
         model = auto_class(settings).from_config(settings, dtype=torch.float32)
@@ -110,7 +130,7 @@ def packed_equals_unpacked(model_type: str) -> None:
     expected = _logits_and_gradients(model, alone)
     patch(model)
     if leak := packing_leak(model):
-        _require(plugins()[model_type].needs_masks, f"packing is turned off, though every layer is fused: {leak}")
+        _require(_plugin(model.config).needs_masks, f"packing is turned off, though every layer is fused: {leak}")
         real = torch.arange(max(LENGTHS), device=ids.device) < ids.new_tensor(LENGTHS)[:, None]
         padded = torch.zeros_like(real, dtype=ids.dtype).masked_scatter(real, ids)
         logits = model(input_ids=padded, attention_mask=real.long(), use_cache=False).logits[real][None]
@@ -149,6 +169,12 @@ CHECKS: list[Callable[[str], None]] = [
     generation_is_unchanged,
     undo_restores_and_others_are_untouched,
 ]
+
+
+def _plugin(config: Any) -> Plugin:
+    plugin = plugin_for(config)
+    assert plugin is not None
+    return plugin
 
 
 def _tokens(model: Any, *shape: int) -> Tensor:

@@ -17,9 +17,11 @@ from transformers.utils import logging as transformers_logging
 from areno.compat import keep_four_bit_trainable
 from areno.data import load_tokenizer
 from areno.engine import auto_class
+from areno.engine.registry import unwrapped
+from areno.engine.wrappers import set_towers_aside
 from areno.errors import InputError
 from areno.models import added_streams
-from areno.models.adapters import add_lora, load_adapter
+from areno.models.adapters import ADAPTER_WEIGHTS, add_lora, load_adapter
 from areno.models.precision import chosen_dtype, default_device
 from areno.models.quantize import quantize_fp8
 from areno.recipe import Recipe
@@ -27,8 +29,6 @@ from areno.recipe.schema import Model
 from areno.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def load_run(
@@ -72,6 +72,7 @@ def trainable_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: 
             model = model.merge_and_unload().requires_grad_()
     elif recipe.lora:
         model = add_lora(model, **recipe.lora.model_dump(), **_added_token_options(model, recipe.model, tokenizer))
+    set_towers_aside(unwrapped(model))
     _complete(model, recipe)
 
     for weight in model.parameters():

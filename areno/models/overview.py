@@ -8,7 +8,7 @@ from torch import nn
 
 from areno.engine.patching import Patch
 from areno.engine.plan import make_plan
-from areno.models.adapters import automatic_targets
+from areno.models.targets import automatic_targets
 
 
 def overview(model: Any) -> str:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from areno.engine.registry import unwrapped
+from areno.engine.wrappers import text_modules
 from areno.errors import InputError
 from areno.layers.fp8 import Fp8Linear
 
@@ -20,7 +21,7 @@ def quantize_fp8(model: Any) -> None:
             "Use nf4 to save memory"
         )
     spared = set(head.modules())
-    for path in [path for path, layer in root.named_modules() if layer not in spared and _suits_fp8(path, layer)]:
+    for path in [path for path, layer in text_modules(root).items() if layer not in spared and _suits_fp8(path, layer)]:
         root.set_submodule(path, Fp8Linear(root.get_submodule(path)))
 
 

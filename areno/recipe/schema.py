@@ -1,6 +1,7 @@
 """Every key of a recipe, with its type, default and meaning."""
 
 import math
+import re
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,6 +21,7 @@ from pydantic import (
 from areno.recipe.methods import METHODS, sft
 from areno.recipe.user_code import IN_A_FILE, locate_file
 from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section
+from areno.textfile import plain_name
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
@@ -145,6 +147,11 @@ class Data(Section):
     """Variables for the chat template, such as `{enable_thinking: false}`."""
 
 
+def is_pattern(target: str) -> bool:
+    """Whether one of `lora.targets` is a regular expression. A name has only letters, digits, `_`, `-` and dots."""
+    return re.search(r"[\\*+?|^$()\[\]{}]", target) is not None
+
+
 class Lora(Section):
     rank: PositiveInt = 16
     """Rank of each adapter."""
@@ -152,8 +159,9 @@ class Lora(Section):
     """An adapter's output is scaled by `alpha / rank`."""
     dropout: Fraction = 0.0
     """Dropout on an adapter's input."""
-    targets: Literal["auto"] | Annotated[list[Name], Field(min_length=1), OneOrMore()] = "auto"
-    """Names of the modules to adapt, such as `[q_proj, v_proj, lm_head]`. `auto` takes the blocks' projections."""
+    targets: Literal["auto", "all-linear"] | Annotated[list[Name], Field(min_length=1), OneOrMore()] = "auto"
+    """The layers to adapt: names such as `[q_proj, v_proj, lm_head]`, or regular expressions for their whole paths.
+    `auto` takes the blocks' projections, and `all-linear` every linear layer but the head. Towers are never adapted."""
     dora: bool = False
     """Also learns each output's magnitude (DoRA)."""
     rslora: bool = False
@@ -170,7 +178,21 @@ class Lora(Section):
     @field_validator("targets", mode="before")
     @classmethod
     def _split_names(cls, targets: Any) -> Any:
-        return [name.strip() for name in targets.split(",")] if isinstance(targets, str) and "," in targets else targets
+        if not isinstance(targets, str) or is_pattern(targets):
+            return targets
+        if plain_name(targets) == "all_linear":
+            return "all-linear"
+        return [name.strip() for name in targets.split(",")] if "," in targets else targets
+
+    @field_validator("targets")
+    @classmethod
+    def _patterns_compile(cls, targets: Any) -> Any:
+        for pattern in filter(is_pattern, targets if isinstance(targets, list) else []):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern} is no regular expression: {error}. Any text is `.*`") from None
+        return targets
 
 
 class Train(Section):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from areno.errors import InputError
@@ -14,6 +14,7 @@ from areno.runs import atomic, checkpoint
 from areno.runs.folder import RunFolder
 from areno.trainer.distributed.devices import Devices, whole
 from areno.trainer.optim.guard import GuardedOptimizer
+from areno.trainer.released import current_name
 
 
 class Checkpoints:
@@ -51,11 +52,13 @@ class Checkpoints:
 
 
 @torch.no_grad()
-def restore(path: Path, optimizer: GuardedOptimizer) -> int:
-    """Copies a checkpoint into the weights and the optimiser's state, and gives its step."""
+def restore(path: Path, optimizer: GuardedOptimizer, model: nn.Module) -> int:
+    """Copies a checkpoint into the model's weights and the optimiser's state, and gives its step."""
     state = optimizer.state()
     missing = set(state)
-    for name, saved in checkpoint.read_tensors(path):
+    for saved_name, saved in checkpoint.read_tensors(path):
+        if (name := current_name(model, saved_name)) is None:
+            continue
         if name not in state or state[name].shape != saved.shape:
             raise InputError(f"{path} is of another model: this one has no {name} of shape {list(saved.shape)}")
         target = state[name]

@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from areno.data import Dataset
 from areno.engine import auto_class
-from areno.engine.registry import plugin_for
+from areno.engine.registry import plugin_for, unwrapped
+from areno.engine.wrappers import set_towers_aside, towers
 from areno.models.adapters import add_lora
 from areno.models.added_streams import add_streams
 from areno.models.context import check_context
@@ -74,9 +75,11 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
     dtype, config = chosen_dtype(recipe.model, device), load_config(recipe.model)
     with torch.device("meta"):
         model = auto_class(config).from_config(config, trust_remote_code=recipe.model.trust_remote_code)
-        parameters, quantizable = model.num_parameters(), sum(layer.weight.numel() for layer in _projections(model))
+        parameters = model.num_parameters() - sum(w.numel() for t in towers(model).values() for w in t.parameters())
         if recipe.lora:
             model = add_lora(model, **recipe.lora.model_dump())
+        set_towers_aside(unwrapped(model))
+        quantizable = sum(layer.weight.numel() for layer in _projections(model))
         if recipe.model.hyper_connections:
             add_streams(model, recipe.model.hyper_connections.streams)
     check_context(model, recipe, rows.longest)

@@ -8,6 +8,8 @@ from typing import Any
 from peft import PeftModel
 from torch import Tensor
 
+from areno.engine.registry import unwrapped
+from areno.engine.wrappers import with_towers
 from areno.errors import RunStoppedError
 from areno.models import added_streams
 from areno.models.load import quiet_transformers, stop_router_loss
@@ -30,7 +32,8 @@ def save_result(path: Path, learner: Learner, recipe: Recipe, record: dict[str, 
             "the trained model's output is not finite, so it was not saved; a lower train.lr may help"
         )
     is_adapter = isinstance(learner.model, PeftModel)
-    state = learner.model.state_dict(keep_vars=True)
+    with with_towers(unwrapped(learner.model)):
+        state = learner.model.state_dict(keep_vars=True)
     saved = {name: tensor for name, tensor in state.items() if tensor.requires_grad or not is_adapter}
     on_host: dict[Tensor, Tensor] = {}  # by weight, so that tied weights stay one tensor
     for tensor in dict.fromkeys(saved.values()):
@@ -55,7 +58,7 @@ def save_result(path: Path, learner: Learner, recipe: Recipe, record: dict[str, 
                 raise OSError(str(error)) from error
             RunFolder(draft).seal(recipe, record)
 
-    with _without_router_loss(learner.model):
+    with _without_router_loss(learner.model), with_towers(unwrapped(learner.model)):
         learner.devices.on_main(write)
 
 

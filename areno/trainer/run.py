@@ -31,6 +31,7 @@ from areno.trainer.logging.metrics_file import MetricsFile
 from areno.trainer.logging.progress import progress
 from areno.trainer.logging.trackers import Tracker, check_installed
 from areno.trainer.loop import fit
+from areno.trainer.released import is_released, with_adapted_layers
 from areno.trainer.schedule import Schedule
 from areno.trainer.stopping import stop_requests
 from areno.version import __version__
@@ -84,9 +85,11 @@ class _Run:
         self.schedule = Schedule(recipe.train, data.train)
         self.checkpoints = Checkpoints(self.folder, devices, recipe.train.keep)
         self.checkpoint = self.checkpoints.latest() if earlier else None
+        is_old = self.checkpoint and earlier and is_released(earlier)
+        built = with_adapted_layers(recipe, self.checkpoint) if self.checkpoint and is_old else recipe
         try:
             self.learner, self.optimizer, facts = assemble(
-                recipe, tokenizer, self.objective, self.schedule, devices, earlier
+                built, tokenizer, self.objective, self.schedule, devices, earlier
             )
         except torch.OutOfMemoryError as error:
             remedy = "model.quantize: nf4" if recipe.lora else "LoRA, or train.parallel: fsdp on several devices"
@@ -126,7 +129,7 @@ class _Run:
         learner, objective, optimizer, schedule = self.learner, self.objective, self.optimizer, self.schedule
         objective.start(learner, self.data, self.checkpoints.once, schedule.visited().tolist())
         if self.checkpoint:
-            done = restore(self.checkpoint, optimizer)
+            done = restore(self.checkpoint, optimizer, learner.model)
         else:
             done = 0
             self._add_samples("before")

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from areno.engine import patch
-from areno.engine.registry import plugins
 from areno.models import conformance
 from tests.ops.accuracy import relative_error
 
@@ -15,7 +14,7 @@ def _true_float32(monkeypatch):
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("model_type", sorted(plugins()))
+@pytest.mark.parametrize("model_type", conformance.families())
 def test_plugin(model_type, check):
     check(model_type)
 
