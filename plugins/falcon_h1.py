@@ -7,7 +7,7 @@ from torch import Tensor
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import Attention, GatedMLP, Head, RMSNorm
-from areno.layers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
+from areno.layers.mamba import Mamba2Mixer, redraw_mixers
 from areno.layers.role import can_bypass, stock
 
 
@@ -34,7 +34,7 @@ PLUGIN = Plugin(
         "FalconH1MLP": ScaledMLP(),
     },
     head=Head(scale=lambda config: config.lm_head_multiplier),
-    lora_targets=(*MIXER_TARGETS, *Plugin.lora_targets),
+    lora_targets=("in_proj", *Plugin.lora_targets),  # PEFT would not load an adapter on out_proj
     tiny=TINY | {
         "num_hidden_layers": 1, "mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_d_ssm": 64,
         "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16,

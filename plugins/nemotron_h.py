@@ -2,7 +2,7 @@
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import MLP, RMSNorm, RotaryAttention
-from areno.layers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
+from areno.layers.mamba import Mamba2Mixer, redraw_mixers
 
 PLUGIN = Plugin(
     model_types=("nemotron_h",),
@@ -12,7 +12,7 @@ PLUGIN = Plugin(
         "NemotronHAttention": RotaryAttention(),
         "NemotronHMLP": MLP(),
     },
-    lora_targets=(*MIXER_TARGETS, *Plugin.lora_targets),
+    lora_targets=("in_proj", *Plugin.lora_targets),  # PEFT would not load an adapter on out_proj
     capturable=False,  # the routed experts are left to transformers
     tiny={key: value for key, value in TINY.items() if key != "num_hidden_layers"} | {
         "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"], "head_dim": 16,

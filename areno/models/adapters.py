@@ -53,7 +53,7 @@ def add_lora(
         use_dora=dora, use_rslora=rslora, fan_in_fan_out=transposed, **peft_options,
     )  # fmt: skip
     if refusal := why_peft_refuses(model, names):
-        log.info("%s", refusal)
+        log.warning("%s", refusal)
     with _targets_as_written(model, names):
         adapted = get_peft_model(model, config)
     _check_adapted(adapted, names)
@@ -81,7 +81,9 @@ def load_strictly(model: Any, folder: Path, trainable: bool = False) -> PeftMode
     report = adapted.load_adapter(str(folder), "default", is_trainable=trainable, torch_device="cpu")  # only this tells
     for names, fault in ((report.unexpected_keys, "has no place for"), (report.missing_keys, "finds no value for")):
         if names:
-            raise ValueError(f"{type(model).__name__} {fault} {len(names)} of the adapter's tensors, such as {min(names)}")
+            raise ValueError(
+                f"{type(model).__name__} {fault} {len(names)} of the adapter's tensors, such as {min(names)}"
+            )
     return adapted
 
 

@@ -1,8 +1,8 @@
 """Every key of a recipe, with its type, default and meaning."""
 
 import math
-import re
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 

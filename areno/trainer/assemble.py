@@ -9,6 +9,8 @@ import torch
 from areno import compat
 from areno.data.batch import collate
 from areno.engine import packing_leak, patch, set_checkpointing
+from areno.engine.registry import unwrapped
+from areno.engine.wrappers import towers_aside
 from areno.errors import InputError
 from areno.models.adapters import check_adapters
 from areno.models.context import check_context
@@ -22,6 +24,7 @@ from areno.trainer.graphs import Shape
 from areno.trainer.learner import Learner
 from areno.trainer.memory import GRAIN, MemoryPlan, filler, plan_memory
 from areno.trainer.optim.guard import GuardedOptimizer
+from areno.trainer.released import is_released
 from areno.trainer.schedule import Schedule
 from areno.trainer.scorer import Scorer
 
@@ -52,13 +55,14 @@ def assemble(
         "device": devices.name,
         "processes": devices.count,
         "dtype": str(dtype).removeprefix("torch."),
+        "model_class": type(unwrapped(model)).__name__,
         "model_revision": compat.commit_of(model.config),
         "drawn_on": home.type if recipe.model.init == "random" else None,
         "frozen_hash": _frozen_hash(model),
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
     }
-    if earlier:
+    if earlier and not (is_released(earlier) and towers_aside(unwrapped(model))):  # then the hash covered the towers
         _check_same_base(earlier, facts, recipe)
 
     fused = patch(model) if recipe.engine.patch else None

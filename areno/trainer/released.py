@@ -18,7 +18,9 @@ def with_adapted_layers(recipe: Recipe, checkpoint: Path) -> Recipe:
     """The recipe with the layers that the checkpoint adapts in place of `targets: auto`, whose meaning has changed."""
     if not recipe.lora or recipe.lora.targets != "auto":
         return recipe
-    found = (re.fullmatch(r"weight/base_model\.model\.\w+\.(.+)\.lora_A\..*", name) for name, _ in read_tensors(checkpoint))
+    found = (
+        re.fullmatch(r"weight/base_model\.model\.\w+\.(.+)\.lora_A\..*", name) for name, _ in read_tensors(checkpoint)
+    )
     pattern = rf".*\.({'|'.join(re.escape(match[1]) for match in found if match)})"
     return recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"targets": [pattern]})})
 

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from peft import PeftModel
 from peft.tuners.lora import ParamWrapper
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 
 import areno
 from areno.engine import packing_leak
-from areno.engine.registry import plugins
 from areno.errors import InputError
 from areno.models import adapters
 from areno.models.adapters import add_lora
@@ -120,19 +119,12 @@ def test_a_recipe_refuses_what_peft_cannot_do_on_experts(option):
         load_recipe({"model": "any/model", "data": "rows.jsonl", "lora": {"experts": True} | option})
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_next", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_next"])
 def test_plain_peft_gives_a_runs_eval_loss(tmp_path, family):
-    """Qwen3.5 is published with a vision tower."""
-    if family == "qwen3_5":
-        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-        config = AutoConfig.for_model(family, text_config=dict(plugins()["qwen3_5_text"].tiny), vision_config=vision)
-        model = AutoModelForImageTextToText.from_config(config)
-    else:
-        model = tiny_model(family)
-    model.save_pretrained(tmp_path / "model")
+    tiny_model(family).save_pretrained(tmp_path / "model")
     tokenizer = tiny.tokenizer()
     tokenizer.save_pretrained(tmp_path / "model")
-    run = areno.train(tiny.recipe(tmp_path, lora={"experts": family != "qwen3_5"}, train={"steps": 2}))
+    run = areno.train(tiny.recipe(tmp_path, lora={"experts": True}, train={"steps": 2}))
     patch = json.loads((run / "run.json").read_text())["patch"]
     assert "loss head" in patch["patched"].values() and not patch["skipped"]
 

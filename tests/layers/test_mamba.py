@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 import areno
 from areno.engine import packing_leak
 from areno.errors import InputError
-from areno.models.adapters import check_adapters, load_adapter
+from areno.models.adapters import add_lora, check_adapters, load_adapter
 from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
 from areno.recipe import load_recipe
 from tests import tiny
@@ -50,7 +50,7 @@ def test_the_scan_matters_in_the_tiny_model(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lora_on_both_projections_trains_loads_and_merges(family, tmp_path):
-    model = fused(tiny_model(family, lora=True))
+    model = fused(add_lora(tiny_model(family), targets=["in_proj", "out_proj"], init_lora_weights=False))
     ids = tokens(model, 2, 20)
     model(input_ids=ids, labels=ids).loss.backward()
     for mixer in mixers(model):
