@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ class Completion:
 
     ids: list[int]
     truncated: bool
+    logprobs: list[float] = field(compare=False)
+    """Of each id, under softmax(logits / temperature) and before `top_p` cuts it. A greedy one's temperature is 1."""
 
     def text(self, tokenizer: Any) -> str:
         """What the model wrote, without the stop token."""
@@ -32,6 +34,7 @@ def generate(
     stop_ids: Collection[int],
     max_new_tokens: int,
     temperature: float = 0.0,
+    top_p: float = 1.0,
     seeds: Sequence[int] | None = None,
     batch_size: int = 32,
     cuda_graphs: bool = True,
@@ -39,8 +42,9 @@ def generate(
 ) -> list[Completion]:
     """Completes each prompt: greedily at temperature 0, else by sampling from softmax(logits / temperature).
 
-    The model's own generation settings (top-k, penalties) are set aside. Each sample is decided by its entry of
-    `seeds` (default: its index), whatever it is batched with, and torch's global generator is not touched.
+    A sample is one of the likeliest tokens that together have the probability `top_p`. The model's own generation
+    settings (top-k, penalties) are set aside. Each sample is decided by its entry of `seeds` (default: its index),
+    whatever it is batched with, and torch's global generator is not touched.
     `batch_size` is halved until it fits the GPU's memory. A `streamer` of transformers' takes one prompt only.
     """
     seeds = range(len(prompts)) if seeds is None else seeds
@@ -48,20 +52,22 @@ def generate(
     replay = cuda_graphs and can_replay(base)
     config = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
 
-    def complete(batch: list[int]) -> list[list[int]]:
+    def complete(batch: list[int]) -> list[Completion]:
         input_ids, attention_mask = _pad_left([prompts[index] for index in batch], base.device)
         width = input_ids.shape[1]
+        draws = torch.stack([_uniform(seeds[index], max_new_tokens) for index in batch], dim=1)
+        chooser = _Chooser(draws.to(base.device), temperature, top_p)
         options: dict[str, Any] = {"attention_mask": attention_mask, "generation_config": config}
-        if temperature > 0:
-            draws = torch.stack([_uniform(seeds[index], max_new_tokens) for index in batch], dim=1)
-            options["logits_processor"] = LogitsProcessorList([_SeededSampler(draws.to(base.device), temperature)])
+        options["logits_processor"] = LogitsProcessorList([chooser])
         if replay:
             # The attention kernels want a mask whose rows are aligned.
             options["past_key_values"] = static_cache(base, -(-(width + max_new_tokens) // 16) * 16)
-        return model.generate(input_ids=input_ids, streamer=streamer, **options)[:, width:].tolist()
+        ids = model.generate(input_ids=input_ids, streamer=streamer, **options)[:, width:].tolist()
+        logprobs = torch.cat(chooser.logprobs, dim=1).tolist()
+        return [_cut_at_stop(*own, stop_ids) for own in zip(ids, logprobs, strict=True)]
 
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    written: dict[int, list[int]] = {}
+    written: dict[int, Completion] = {}
     with evaluation_mode(base), _decoding(base), replaying(base) if replay else nullcontext():
         while batch := waiting[len(written) : len(written) + batch_size]:
             batch = batch[: _room(base.config.get_text_config(), [len(prompts[index]) for index in batch])]
@@ -71,20 +77,35 @@ def generate(
                 if len(batch) == 1:
                     raise
                 batch_size = len(batch) // 2
-    return [_cut_at_stop(written[index], stop_ids) for index in range(len(prompts))]
+    return [written[index] for index in range(len(prompts))]
 
 
-class _SeededSampler:
-    """A logits processor that samples by inverting the cumulative distribution, and leaves greedy search one choice."""
+class _Chooser:
+    """A logits processor that picks each token, notes its log-probability, and leaves greedy search that one choice."""
 
-    def __init__(self, draws: Tensor, temperature: float) -> None:
+    def __init__(self, draws: Tensor, temperature: float, top_p: float) -> None:
         self.draws = iter(draws)  # [steps, batch], in (0, 1]
-        self.temperature = temperature
+        self.temperature, self.top_p = temperature, top_p
+        self.logprobs: list[Tensor] = []  # [batch, 1] for each step
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        cumulative = (logits / self.temperature).softmax(-1).cumsum(-1)
+        probabilities = (logits / (self.temperature or 1)).softmax(-1)
+        token = self._draw(probabilities) if self.temperature else logits.argmax(-1, keepdim=True)
+        self.logprobs.append(probabilities.gather(-1, token).log())
+        return torch.full_like(logits, -torch.inf).scatter_(-1, token, 0.0)
+
+    def _draw(self, probabilities: Tensor) -> Tensor:
+        """By inverting the cumulative distribution."""
+        cumulative = (probabilities if self.top_p == 1 else _nucleus(probabilities, self.top_p)).cumsum(-1)
         token = torch.searchsorted(cumulative, next(self.draws)[:, None] * cumulative[:, -1:])
-        return torch.full_like(logits, -torch.inf).scatter_(-1, token.clamp_(max=logits.shape[-1] - 1), 0.0)
+        return token.clamp_(max=probabilities.shape[-1] - 1)
+
+
+def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    """With 0 for all but the fewest likeliest tokens that reach `top_p`, and any that tie with the last of them."""
+    ranked = probabilities.sort(-1, descending=True).values
+    last = (ranked.cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
+    return probabilities * (probabilities >= ranked.gather(-1, last))
 
 
 def _uniform(seed: int, steps: int) -> Tensor:
@@ -108,11 +129,11 @@ def _pad_left(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[T
     return torch.tensor(input_ids, device=device), torch.tensor(attention_mask, device=device)
 
 
-def _cut_at_stop(ids: list[int], stop_ids: Collection[int]) -> Completion:
+def _cut_at_stop(ids: list[int], logprobs: list[float], stop_ids: Collection[int]) -> Completion:
     for position, token in enumerate(ids):
         if token in stop_ids:
-            return Completion(ids[: position + 1], truncated=False)
-    return Completion(ids, truncated=True)
+            return Completion(ids[: position + 1], truncated=False, logprobs=logprobs[: position + 1])
+    return Completion(ids, truncated=True, logprobs=logprobs[: len(ids)])
 
 
 @contextmanager

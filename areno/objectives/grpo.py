@@ -1,9 +1,17 @@
-"""Group relative policy optimisation (Shao et al., 2024), with the loss averaged over tokens.
+"""Group relative policy optimisation (Shao et al., 2024), and the losses that have come from it.
 
-A completion's advantage A is its reward, standardised within the group sampled for its prompt. With
-ratio = policy / sampling policy and d = log reference - log policy, each of its tokens adds
+A completion's advantage A is its reward, standardised within the group sampled for its prompt. With r = policy / policy
+at the time of sampling and d = log reference - log policy, each of its tokens adds
 
-    -min(ratio A, clip(ratio, 1 - clip, 1 + clip) A) + kl ratio (exp(d) - d - 1)
+    -w min(r A, clip(r, 1 - clip, 1 + clip_high) A) + kl r (exp(d) - d - 1)
+
+The sampler has other kernels than the trainer, so w = min(trainer / sampler, importance_cap) corrects for their gap.
+
+    dapo      the mean over the step's tokens (Yu et al., 2025)
+    grpo      the mean over each completion's tokens, and then over completions
+    dr_grpo   the sum over a completion's tokens / max_new_tokens, and then the mean over completions (Liu et al., 2025)
+    gspo      as grpo, and r is the geometric mean over the completion (Zheng et al., 2025)
+    cispo     as dapo, with -w min(r, 1 + clip_high) A log policy, and no gradient through r (MiniMax, 2025)
 """
 
 import logging
@@ -23,6 +31,7 @@ from areno.inference.generation import Completion, generate
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import StartingWeights, disable_dropout
 from areno.recipe import Recipe
+from areno.recipe.schema import Grpo
 from areno.rl.rewards import Rewards
 
 logger = logging.getLogger(__name__)
@@ -43,8 +52,12 @@ class Rollout(Row):
     """A prompt and one completion, whose N tokens are the trained ones."""
 
     advantage: float
-    sampling_logprobs: Tensor | None = None
-    """[N], if the policy will have moved by the time of the loss."""
+    sampler_logprobs: Tensor
+    """[N], as the sampler gave them."""
+    weight: float = 1.0
+    """Turns the mean over the step's tokens into the mean that the loss asks for."""
+    old_logprobs: Tensor | None = None
+    """[N]: the trainer's at the time of sampling, if the policy will have moved by the time of the loss."""
     reference_logprobs: Tensor | None = None
     """[N], if there is a KL penalty."""
 
@@ -53,7 +66,7 @@ class GRPO(Objective):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.settings = recipe.grpo
-        self.needs = Needs(temperature=recipe.grpo.temperature)
+        self.needs = Needs(entropy=True, temperature=recipe.grpo.temperature)
         self.updates = recipe.grpo.iterations
         self._rewards = Rewards(recipe.grpo.rewards)
         self._idle_notice_due = True
@@ -74,14 +87,15 @@ class GRPO(Objective):
             _rollout(row, attempt.completion, advantage)
             for row, group in zip(rows, groups, strict=True)
             if _varies(group)
-            for attempt, advantage in zip(group, _advantages(group), strict=True)
+            for attempt, advantage in zip(group, _advantages(group, self.settings.scale_rewards), strict=True)
             if self.settings.truncated == "keep" or not attempt.completion.truncated
         ]
         if step:
             self._notice_if_idle(groups, rollouts)
+        rollouts = weighted(rollouts, self.settings)
         if rollouts and self.updates > 1:
-            sampling = policy.logprobs(rollouts)
-            rollouts = [replace(r, sampling_logprobs=p) for r, (p,) in zip(rollouts, sampling, strict=True)]
+            old = policy.logprobs(rollouts)
+            rollouts = [replace(r, old_logprobs=p) for r, (p,) in zip(rollouts, old, strict=True)]
         if rollouts and self._start:
             with self._start.restored():
                 reference = policy.logprobs(rollouts)
@@ -92,18 +106,35 @@ class GRPO(Objective):
         def joined(parts: list[Any]) -> Tensor:
             return torch.cat(parts).to(scores.logprobs.device, non_blocking=True)
 
-        logprobs = scores.logprobs[: batch.target_count]
-        advantages = joined([torch.full((row.target_count,), row.advantage) for row in rows])
-        sampling = joined([row.sampling_logprobs for row in rows]) if self.updates > 1 else logprobs.detach()
-        ratio = (logprobs - sampling).exp()
-        plain, clipped = ratio * advantages, ratio.clamp(1 - self.settings.clip, 1 + self.settings.clip) * advantages
-        sums = {"loss": -torch.minimum(plain, clipped).sum(), "clipped": (clipped < plain).float().sum()}
-        if self.settings.kl:
-            gap = joined([row.reference_logprobs for row in rows]) - logprobs
+        def repeated(values: list[float]) -> Tensor:
+            return joined([torch.full((row.target_count,), value) for row, value in zip(rows, values, strict=True)])
+
+        settings, logprobs = self.settings, scores.logprobs[: batch.target_count]
+        old = joined([row.old_logprobs for row in rows]) if self.updates > 1 else logprobs.detach()
+        log_ratio = logprobs - old
+        if settings.loss == "gspo":
+            parts = log_ratio.split([row.target_count for row in rows])
+            log_ratio = torch.cat([part.mean().expand_as(part) for part in parts])
+        ratio, advantages = log_ratio.exp(), repeated([row.advantage for row in rows])
+
+        low, high = 1 - settings.clip, 1 + (settings.clip_high or settings.clip)
+        if settings.loss == "cispo":
+            losses, clipped = -ratio.detach().clamp(max=high) * advantages * logprobs, ratio > high
+        else:
+            plain, bounded = ratio * advantages, ratio.clamp(low, high) * advantages
+            losses, clipped = -torch.minimum(plain, bounded), bounded < plain
+
+        gap = old - joined([row.sampler_logprobs for row in rows])
+        if settings.importance_cap:
+            losses = losses * gap.exp().clamp(max=settings.importance_cap)
+        terms: dict[str, Any] = {"clipped": clipped.float(), "entropy": scores.entropy, "sampler_gap": gap.abs()}
+        if settings.kl:
+            drift = joined([row.reference_logprobs for row in rows]) - logprobs
             # Without the ratio the value would be the same, but the gradient that of the KL the other way round.
-            sums["kl"] = (ratio * (gap.expm1() - gap)).sum()
-            sums["loss"] = sums["loss"] + self.settings.kl * sums["kl"]
-        return sums
+            terms["kl"] = ratio * (drift.expm1() - drift)
+            losses = losses + settings.kl * terms["kl"]
+        terms = {"loss": losses * repeated([row.weight for row in rows]), **terms}
+        return {name: values.sum() for name, values in terms.items()}
 
     def _attempt(self, policy: Policy, rows: Sequence[Row], step: int) -> list[list[Attempt]]:
         """Samples and rewards a group for each row."""
@@ -122,6 +153,7 @@ class GRPO(Objective):
                 stop_ids=self._stop_ids,
                 max_new_tokens=self.settings.max_new_tokens,
                 temperature=self.settings.temperature,
+                top_p=self.settings.top_p,
                 batch_size=256 if model.device.type == "cuda" else 64,
                 cuda_graphs=self.recipe.engine.cuda_graphs is not False,
             )
@@ -154,13 +186,22 @@ class GRPO(Objective):
         self._idle_notice_due = False
 
 
+def weighted(rollouts: Sequence[Rollout], settings: Grpo) -> list[Rollout]:
+    """A step's rollouts, each with its `weight`. The count stays that of tokens, which the metrics are means over."""
+    if not rollouts or settings.loss in ("dapo", "cispo"):
+        return list(rollouts)
+    mean_length = fmean(rollout.target_count for rollout in rollouts)
+    constant = settings.max_new_tokens if settings.loss == "dr_grpo" else None
+    return [replace(rollout, weight=mean_length / (constant or rollout.target_count)) for rollout in rollouts]
+
+
 def _varies(group: list[Attempt]) -> bool:
     return len({attempt.reward for attempt in group}) > 1
 
 
-def _advantages(group: list[Attempt]) -> list[float]:
+def _advantages(group: list[Attempt], scaled: bool) -> list[float]:
     rewards = [attempt.reward for attempt in group]
-    mean, spread = fmean(rewards), stdev(rewards) + 1e-4
+    mean, spread = fmean(rewards), stdev(rewards) + 1e-4 if scaled else 1
     return [(reward - mean) / spread for reward in rewards]
 
 
@@ -169,7 +210,8 @@ def _rollout(row: Row, completion: Completion, advantage: float) -> Rollout:
     prompt = row.sequences[0].ids
     ids = np.concatenate([prompt, completion.ids]).astype(np.int32)
     sequence = TokenSequence(ids, trained=np.arange(len(ids)) >= len(prompt))
-    return Rollout((sequence,), row.file, row.line, row.index, advantage=advantage)
+    logprobs = torch.tensor(completion.logprobs)
+    return Rollout((sequence,), row.file, row.line, row.index, advantage=advantage, sampler_logprobs=logprobs)
 
 
 def _metrics(rows: Sequence[Row], groups: list[list[Attempt]]) -> dict[str, Any]:

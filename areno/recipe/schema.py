@@ -308,8 +308,18 @@ class Grpo(Section):
     """Most tokens in a completion."""
     temperature: PositiveFloat = 1.0
     """Sampling temperature."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Samples only from the likeliest tokens that together have this probability."""
+    loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] = "dapo"
+    """How the probability ratio is clipped, and what the loss is a mean over."""
+    scale_rewards: bool = True
+    """Divides each advantage by the standard deviation of its group's rewards."""
     clip: PositiveFloat = 0.2
     """The probability ratio is clipped to within this distance of 1."""
+    clip_high: PositiveFloat | None = None
+    """That distance above 1, if it is not `clip`."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """The largest weight that corrects a token for the gap between the sampler and the trainer; `null` for none."""
     kl: NonNegativeFloat = 0.0
     """Weight of the KL penalty towards the starting policy."""
     iterations: PositiveInt = 1

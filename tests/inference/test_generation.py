@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, TopPLogitsWarper
 from transformers.cache_utils import Cache, StaticLayer
 
 from areno.inference import generation
@@ -41,12 +41,25 @@ def test_greedy_completions_equal_one_prompt_at_a_time_without_a_cache(model):
     assert model.training and model.generation_config.repetition_penalty == 5.0
 
 
-def test_samples_follow_the_tempered_distribution(model):
+@pytest.mark.parametrize("top_p", [1.0, 0.7, 1e-6])
+def test_samples_follow_the_tempered_distribution(model, top_p):
     model.generation_config.update(do_sample=True, top_k=2)
-    completions = generate(model, [[3, 4]] * 4000, stop_ids=(), max_new_tokens=1, temperature=1.7, batch_size=4000)
+    options = {"stop_ids": (), "max_new_tokens": 1, "temperature": 1.7, "top_p": top_p, "batch_size": 4000}
+    completions = generate(model, [[3, 4]] * 4000, **options)
     frequencies = torch.tensor([completion.ids[0] for completion in completions]).bincount(minlength=12) / 4000
-    expected = (next_logits(model, [3, 4]).cpu() / 1.7).softmax(-1)
+    expected = TopPLogitsWarper(top_p)(None, next_logits(model, [3, 4]).cpu()[None] / 1.7)[0].softmax(-1)
     assert ((frequencies - expected).abs() <= 4 * (expected * (1 - expected) / 4000).sqrt()).all()
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.0, 1.0), (1.7, 1.0), (0.8, 0.7)])
+def test_log_probabilities_are_those_of_the_whole_tempered_distribution(model, temperature, top_p):
+    completions = generate(model, PROMPTS, stop_ids={0, 5}, max_new_tokens=6, temperature=temperature, top_p=top_p)
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        expected = [
+            (next_logits(model, prompt + completion.ids[:at]) / (temperature or 1)).log_softmax(-1)[token].item()
+            for at, token in enumerate(completion.ids)
+        ]
+        assert completion.logprobs == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_sample_depends_on_its_seed_alone(model):

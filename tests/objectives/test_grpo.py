@@ -90,11 +90,30 @@ def test_training_follows_the_formula(tmp_path, sampled, lora, settings):
 
     assert bool(clipped) == any(tiny.metrics(run, "clipped")) == ("iterations" in settings)
     assert tiny.metrics(run, "reward") == [fmean(map(vowels, completions)) for _, completions in sampled]
+    assert max(tiny.metrics(run, "sampler_gap")) < 1e-5
     truncated = [fmean(completion.truncated for completion in completions) for _, completions in sampled]
     assert tiny.metrics(run, "truncated") == truncated and 0 < min(truncated) <= max(truncated) < 1
     if settings.get("kl") and "iterations" not in settings:
         first, second = tiny.metrics(run, "kl")
         assert abs(first) < 1e-9 and second > 1e-4
+
+
+def test_entropy_is_that_of_the_tempered_policy_and_top_p_reaches_the_sampler(tmp_path, sampled):
+    settings = {"temperature": 0.5, "top_p": 0.3, "loss": "dr_grpo", "scale_rewards": False}
+    run = areno.train(runs.grpo_recipe(tmp_path, grpo=settings, train={"steps": 1}, data={"eval": None}))
+    model, entropies, losses = runs.stock_model(tmp_path / "model"), [], []
+    ((prompts, completions),) = sampled
+    for start in range(0, len(prompts), 4):
+        group = completions[start : start + 4]
+        for completion in group if len(set(map(vowels, group))) > 1 else ():
+            logits = model(torch.tensor([prompts[start] + completion.ids])).logits[0, len(prompts[start]) - 1 : -1]
+            policy = torch.distributions.Categorical(logits=logits / 0.5)
+            likelier = policy.probs > policy.probs.gather(1, torch.tensor(completion.ids)[:, None])
+            assert (policy.probs * likelier).sum(1).max() < 0.3
+            entropies += policy.entropy().tolist()
+            losses.append((fmean(map(vowels, group)) - vowels(completion)) * len(completion.ids) / 6)
+    assert tiny.metrics(run, "entropy") == pytest.approx([fmean(entropies)], abs=1e-4)
+    assert tiny.metrics(run, "loss") == pytest.approx([fmean(losses)], abs=1e-4)
 
 
 def test_the_reward_rises(tmp_path):
