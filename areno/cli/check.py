@@ -23,7 +23,7 @@ def check(
     show: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 2,
 ) -> None:
     """Check a recipe and its data, without loading weights."""
-    from areno.data import load_tokenizer, prepare
+    from areno.data import load_tokenizer, prepare, thinking_mode
     from areno.data.display import describe
     from areno.data.dump import dump_rows
     from areno.recipe import load_recipe, method_of
@@ -39,7 +39,8 @@ def check(
     objective_for(checked).check(data)
 
     _show_rows(data, tokenizer, show, method.rows)
-    _section(f"Train: {len(data.train):,} rows", describe(data.summary["train"]))
+    thinking = [f"thinking is {mode}"] if (mode := thinking_mode(data.summary)) else []
+    _section(f"Train: {len(data.train):,} rows", [*describe(data.summary["train"]), *thinking])
     if data.eval:
         seen = "{rows:,} rows are also in train; {prompts:,} share their first question with a train row"
         lines = [*describe(data.summary["eval"]), "overlap: " + seen.format(**data.summary["overlap"])]
@@ -65,9 +66,11 @@ def _show_rows(data: "Prepared", tokenizer: Any, count: int, form: "RowForm") ->
     legend = f", {OPEN}trained{CLOSE} in brackets" if form.has_answers else ""
     for index in range(min(count, len(data.train))):
         row = data.train[index]
-        for title, sequence in zip(titles, row.sequences, strict=True):
-            _print(printable(f"{nearby(row.where)}{title}: {len(sequence):,} tokens{legend}"), "bold")
-            _print(highlighted(sequence, tokenizer) + "\n")
+        for title, side in zip(titles, row.sides, strict=True):
+            for number, sequence in enumerate(side, 1):
+                part = f", sequence {number} of {len(side)}" if len(side) > 1 else ""
+                _print(printable(f"{nearby(row.where)}{title}{part}: {len(sequence):,} tokens{legend}"), "bold")
+                _print(highlighted(sequence, tokenizer) + "\n")
 
 
 def _describe_run(recipe: "Recipe", data: "Prepared") -> Iterator[str]:

@@ -2,10 +2,11 @@
 
 readers/      a file's rows, as records; rows in memory, as a file
 sample        a record in any layout, in one form (layouts, messages)
-encoder       its ids and loss mask, by the model's own template (template, turns, control)
+encoder       its ids and loss mask, by the model's own template (chat/, control, pieces)
 outcomes      the rows that a method trains on
 cache, store  those rows on disk
 preparation   the train and eval data sets (dataset, summary)
+prompting     the template and the stop tokens that the result is saved with
 packing       a step's rows in micro-batches
 batch         those as tensors; the only module that imports torch
 """
@@ -14,6 +15,7 @@ from areno.data.dataset import Dataset
 from areno.data.encoder import Encoder
 from areno.data.packing import balance, micro_batches
 from areno.data.preparation import Prepared, prepare
+from areno.data.prompting import as_trained, only_corrected, thinking_mode
 from areno.data.rows import IGNORED, Row, TokenSequence, prompt_and_answer
 from areno.data.sample import Sample, samples
 from areno.data.tokenizer import load_tokenizer
@@ -26,10 +28,13 @@ __all__ = [
     "Row",
     "Sample",
     "TokenSequence",
+    "as_trained",
     "balance",
     "load_tokenizer",
     "micro_batches",
+    "only_corrected",
     "prepare",
     "prompt_and_answer",
     "samples",
+    "thinking_mode",
 ]

@@ -26,16 +26,16 @@ class Batch:
     targets: Tensor
     """int64 [N]: those successors."""
     owners: Tensor
-    """int64 [N]: which sequence each belongs to, counted through the rows in order."""
-    sequence_count: int
+    """int64 [N]: which side each belongs to, counted through the rows in order. See `Row.sides`."""
+    side_count: int
     token_count: int
     """Tokens without padding."""
     target_count: int
     """N without padding."""
 
-    def sum_by_sequence(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """[N] to [sequences]. It adds in a fixed order, where `index_add` on a GPU would not repeat bit for bit."""
-        owned = self.owners == torch.arange(self.sequence_count, device=values.device)[:, None]
+    def sum_by_side(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """[N] to [sides]. It adds in a fixed order, where `index_add` on a GPU would not repeat bit for bit."""
+        owned = self.owners == torch.arange(self.side_count, device=values.device)[:, None]
         return torch.where(owned, values, 0).sum(1, dtype=dtype)
 
     def tensors(self) -> list[Tensor]:
@@ -79,9 +79,9 @@ def collate(
     if not packing:
         model_inputs["attention_mask"] = torch.from_numpy((np.arange(shape[1]) < lengths[:, None]).astype(np.int64))
 
-    predictors = [start + np.flatnonzero(s.trained[1:]) for start, s in zip(starts, sequences, strict=True)]
-    flat = np.concatenate(predictors)
-    owners = np.repeat(np.arange(len(sequences)), [len(indices) for indices in predictors])
+    flat = np.concatenate([start + np.flatnonzero(s.trained[1:]) for start, s in zip(starts, sequences, strict=True)])
+    side_counts = [count for row in rows for count in row.side_target_counts]
+    owners = np.repeat(np.arange(len(side_counts)), side_counts)
     padding = (0, max(0, target_count - len(flat)))
     return Batch(
         model_inputs=model_inputs,
@@ -89,7 +89,7 @@ def collate(
         predictors=torch.from_numpy(np.pad(flat, padding)),
         targets=torch.from_numpy(np.pad(ids[flat + 1], padding, constant_values=IGNORED)),
         owners=torch.from_numpy(np.pad(owners, padding)),
-        sequence_count=len(sequences),
+        side_count=len(side_counts),
         token_count=total,
         target_count=len(flat),
     )

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,6 +23,8 @@ from areno.data.sample import Sample, chosen_columns, read_samples
 from areno.data.store import Store, write_store
 from areno.errors import InputError
 from areno.recipe.schema import Recipe, Source
+
+DEFAULT_GIGABYTES = 10
 
 
 def cache_folder() -> Path:
@@ -39,18 +44,41 @@ def open_store(source: Source, recipe: Recipe, encoder: Encoder, rules: RowRules
     key = json.dumps([content, settings, encoder.fingerprint, _code_hash()])
     folder = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
     if store := _whole_store(folder, files):
+        with suppress(OSError):  # a cache that cannot be written still serves what it has
+            os.utime(folder)  # tells `prune_cache` when it was last used
         return store
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not _whole_store(folder, files):
                 _encode(folder, _with_progress(read_samples(source, recipe)), encoder, rules, files)
+            return Store(folder, files)
     except OSError as error:
         raise InputError(
             f"the token cache {folder.parent} cannot be written: {error.strerror}. "
             "Make room there, or set ARENO_CACHE to another folder."
         ) from None
-    return Store(folder, files)
+
+
+def prune_cache(keep: list[Store]) -> None:
+    """Removes the stores that have gone unused the longest, until the cache is within its limit or only `keep` is left.
+
+    A run that has one of them open goes on reading it, since its files are mapped into memory.
+    """
+    setting = os.environ.get("ARENO_CACHE_GB") or str(DEFAULT_GIGABYTES)
+    if not re.fullmatch(r"\d+(\.\d+)?", setting):
+        raise InputError(f"ARENO_CACHE_GB is {setting!r}. Set it to a number of gigabytes, such as 50.")
+    stores = []
+    for folder in cache_folder().glob("[0-9a-f]" * 32):
+        with suppress(OSError):  # another process may be removing it
+            stores.append((folder.stat().st_mtime, folder, sum(file.stat().st_size for file in folder.iterdir())))
+    excess = sum(size for _, _, size in stores) - float(setting) * 1e9
+    for _, folder, size in sorted(stores):
+        if excess > 0 and all(folder != store.folder for store in keep):
+            # The lock is held while a store is written, and its Timeout is an OSError.
+            with suppress(OSError), FileLock(f"{folder}.lock", blocking=False):
+                shutil.rmtree(folder)
+                excess -= size
 
 
 def _whole_store(folder: Path, files: list[str]) -> Store | None:
@@ -90,6 +118,7 @@ def _file_hash(path: Path) -> str:
 
 @cache
 def _code_hash() -> list[str]:
-    """A change to how data is read or encoded must not be hidden by an old store."""
+    """A change to how data is read or encoded, here or in the libraries, must not be hidden by an old store."""
     package = Path(__file__).parent
-    return [_file_hash(path) for path in sorted([*package.rglob("*.py"), package.with_name("textfile.py")])]
+    files = [*package.rglob("*.py"), *package.rglob("*.jinja"), package.with_name("textfile.py")]
+    return [*map(_file_hash, sorted(files)), version("transformers"), version("tokenizers")]

@@ -17,13 +17,19 @@ from areno.errors import InputError
 
 _RARE_IDEOGRAPHS = 0x20000  # printable, so that neither JSON nor `repr` in a template rewrites them
 
-Encoded = tuple[list[int], Any]
-"""Token ids, and the `tokenizers.Encoding` with their offsets in the text."""
+Encoded = tuple[list[int], list[tuple[int, int]]]
+"""Token ids, and where in the text each starts and ends."""
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the spellings; nothing, if there are none."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def check_characters(text: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+        raise InputError(f"the text holds {half[0]!a}, which is half of a character. Complete or remove it.")
 
 
 class ControlTokens:
@@ -38,6 +44,7 @@ class ControlTokens:
     def hide(self, value: Any) -> Any:
         """A copy of messages or tools in which no string spells a control token."""
         if isinstance(value, str):
+            check_characters(value)
             return self.pattern.sub(lambda match: self._aliases[match[0]], value)
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
@@ -52,14 +59,18 @@ class ControlTokens:
         self._backend.no_padding()
         self._backend.encode_special_tokens = False
 
-    def tokenize(self, texts: list[str]) -> list[Encoded]:
+    def tokenize(self, text: str) -> Encoded:
         """Tokenizes rendered text: its control tokens as such, and what was hidden as ordinary text."""
         self.reset()
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        return [
-            self._tokenize_hidden(text) if self.has_hidden(text) else (encoding.ids, encoding)
-            for text, encoding in zip(texts, encodings, strict=True)
-        ]
+        if self.has_hidden(text):
+            return self._tokenize_hidden(text)
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def tokenize_plain(self, texts: list[str]) -> list[list[int]]:
+        """The same ids for many texts at once, in none of which anything is hidden."""
+        self.reset()
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _tokenize_hidden(self, text: str) -> Encoded:
         tokenizer, true_ids = self._aliased
@@ -69,7 +80,7 @@ class ControlTokens:
         for token in self._tokens.keys() & set(encoding.ids):
             if (spelling := self._tokens[token].content) in self.pattern.findall(swapped):
                 raise InputError(f"a message spells {spelling}, which this tokenizer cannot write as text. Remove it.")
-        return [true_ids.get(token, token) for token in encoding.ids], encoding
+        return [true_ids.get(token, token) for token in encoding.ids], encoding.offsets
 
     @cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:

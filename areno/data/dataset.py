@@ -36,7 +36,7 @@ class Dataset:
     @cached_property
     def token_counts(self) -> NDArray[np.int64]:
         """[rows]: the tokens in all of a row's sequences."""
-        return self.column("lengths").sum(axis=1, dtype=np.int64)
+        return self.column("tokens").astype(np.int64)
 
     @cached_property
     def target_counts(self) -> NDArray[np.int64]:
@@ -46,4 +46,9 @@ class Dataset:
     @cached_property
     def longest(self) -> int:
         """The length of the longest sequence."""
-        return int(self.column("lengths").max(initial=0))
+        return int(self.column("longest").max(initial=0))
+
+    @property
+    def added_targets(self) -> list[int]:
+        """The tokenizer's added tokens, such as the end of a turn, that the sources train."""
+        return sorted({token for store in self.stores for token in store.index["added_targets"]})

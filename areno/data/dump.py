@@ -1,6 +1,7 @@
-"""Every kept training row as a line of JSON, for checking by other tools."""
+"""Every kept training row as JSON, with a line for each of its sequences, for checking by other tools."""
 
 import json
+from itertools import zip_longest
 from pathlib import Path
 
 from areno.data.dataset import Dataset
@@ -15,11 +16,13 @@ def dump_rows(data: Prepared, path: Path) -> int:
     try:
         with path.open("w") as file:
             for row in rows:
-                entry: dict[str, object] = {}
-                for prefix, sequence in zip(("", "rejected_"), row.sequences, strict=False):
-                    entry |= {f"{prefix}input_ids": sequence.ids.tolist(), f"{prefix}labels": sequence.labels.tolist()}
-                entry |= {"line": row.line, "file": row.file, "held_out": row.index in held_out}
-                file.write(json.dumps(entry) + "\n")
+                about = {"row": row.index, "line": row.line, "file": row.file, "held_out": row.index in held_out}
+                for sequences in zip_longest(*row.sides):
+                    entry: dict[str, object] = {}
+                    for prefix, own in zip(("", "rejected_"), sequences, strict=False):
+                        entry[f"{prefix}input_ids"] = own.ids.tolist() if own else []
+                        entry[f"{prefix}labels"] = own.labels.tolist() if own else []
+                    file.write(json.dumps(entry | about) + "\n")
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}.") from None
     return len(rows)

@@ -1,70 +1,109 @@
 """The one encoder: conversations, documents and generation prompts to token ids, with a loss mask."""
 
+import datetime
 import hashlib
 import json
 import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from areno.data.control import ControlTokens
+from areno.data.chat.preamble import WRITTEN_AS_TEXT
+from areno.data.chat.reasoning import PLAIN_TAGS
+from areno.data.chat.template import Setting, Template, Tools
+from areno.data.chat.turns import Turns
+from areno.data.control import ControlTokens, any_of, check_characters
 from areno.data.messages import Message
+from areno.data.pieces import WINDOW, Ids, Pieces, starts_with
 from areno.data.rows import TokenSequence
-from areno.data.template import ASSISTANT, PROBE, USER, Template, Tools
 from areno.data.tokenizer import adds_bos
-from areno.data.turns import Turns
 from areno.errors import InputError
 
-# These belong to what the assistant says, and templates look for them in its messages.
-_REASONING_TAGS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
+CORRECTED = (
+    "given other tokens than in areno 0.1.0, which trained some answers after a prompt that inference never gives"
+)
 
-Span = tuple[int, int]
+
+class Turn(NamedTuple):
+    """A prompt, and what follows it."""
+
+    prompt: str
+    answer: str = ""
+    trained: bool = True
+    """Whether the answer is."""
+    thinking: bool | None = None
+    """The mode that the prompt asks for, if the template has two."""
+    before_question: str | None = None
+    """If prompts are trained too: a text that parts from `prompt` where the messages since the last answer begin."""
+    is_end: bool = False
+    """This is only the template's close of the conversation, which is no sequence of its own."""
 
 
 @dataclass
 class Text:
-    """What is to be tokenized, with the parts of it that are trained."""
+    """What is to be tokenized."""
 
-    text: str
-    find_spans: Callable[[], list[Span]] = list
-    """Renders the conversation again for each turn, so it is put off until the row is known to be kept."""
+    turns: Iterator[Turn]
+    """Each renders the conversation up to it, so those after the first few are made only while the row still fits."""
     notes: set[str] = field(default_factory=set)
     """What the user should know of how the text came about."""
-    is_document: bool = False
+    setting: Setting | None = None
+    """None for plain text."""
+    at_once: str | None = None
+    """For a run that areno 0.1.0 began: the conversation in one rendering, which is what that release trained on."""
+    most: float = math.inf
+    """A sequence with more tokens may be left without its end, and without the turns after it."""
+    modes: Counter[bool] = field(default_factory=Counter)
+    """Once it is encoded: how many of its turns are trained with thinking on, and off."""
 
     def __post_init__(self) -> None:
-        try:
-            self.text.encode()
-        except UnicodeEncodeError as error:
-            half = ascii(self.text[error.start])
-            raise InputError(f"the text holds {half}, which is half of a character. Complete or remove it.") from None
+        self.first: list[str] = []
+        """The texts that are tokenized in a batch with those of other rows."""
+        self.size, turns = 0, []
+        while self.size < WINDOW and (turn := next(self.turns, None)):
+            turns.append(turn)
+            self.first += [turn.prompt, turn.prompt + turn.answer]
+            self.size += len(self.first[-1])
+        self.turns = chain(turns, self.turns)
 
 
 class Encoder:
-    """Ids equal those of `tokenizer.apply_chat_template`, except that a message can never spell a control token."""
+    """Each trained answer follows the ids that `tokenizer.apply_chat_template` gives as the prompt for it.
 
-    def __init__(self, tokenizer: Any, template_options: dict[str, Any] | None = None) -> None:
-        self.tokenizer, self.vocabulary_size = tokenizer, len(tokenizer)
-        self._template = Template(tokenizer, template_options or {})
-        frame = self._template.render([USER, ASSISTANT | {"content": PROBE}, USER], ask=True)
-        if PROBE not in frame or USER["content"] not in frame:
-            raise InputError("the chat template leaves out the messages' text. Name another as `data.chat_template`.")
-        backend = tokenizer.backend_tokenizer
+    The one exception is that a message can never spell a control token.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_options: dict[str, Any] | None = None,
+        *,
+        date: datetime.date | None = None,
+        for_old_run: bool = False,
+    ) -> None:
+        """A run that areno 0.1.0 began goes on in the template's default mode, whether or not an answer reasons."""
+        self.tokenizer, self.vocabulary_size, self.for_old_run = tokenizer, len(tokenizer), for_old_run
+        self.template = Template(tokenizer, template_options or {}, date or datetime.date.today())
+        backend, frame = tokenizer.backend_tokenizer, self.template.frame
+        added = backend.get_added_tokens_decoder()
+        self.is_added = np.isin(np.arange(self.vocabulary_size), list(added))
+        """[vocabulary]: the tokens that the tokenizer has besides those that it learnt from text."""
         control = {
             token_id: token
-            for token_id, token in backend.get_added_tokens_decoder().items()
-            if token.content not in _REASONING_TAGS and (token.special or _marks_turns(token.content, frame))
+            for token_id, token in added.items()
+            if token.content not in PLAIN_TAGS and (token.special or _marks_turns(token.content, frame))
         }
         self._control = ControlTokens(backend, control)
-        self._turns = Turns(self._template, self._control.pattern, tokenizer.eos_token)
+        self._borders = any_of(token.content for token in control.values() if _starts_afresh(token, frame))
+        self._turns = Turns(self.template, self._control.pattern, tokenizer.eos_token)
         self._bos, self._eos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else [], tokenizer.eos_token
 
-        stops = [*self._turns.stops, self._eos]
-        self.stop_ids: list[int] = list(dict.fromkeys(tokenizer.convert_tokens_to_ids(stops)))
+        self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(self._turns.stops)
         """The tokens at which generation ends."""
         self.pad_id: int = self.stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
@@ -72,80 +111,148 @@ class Encoder:
     def fingerprint(self) -> str:
         """A hash of all that decides the ids of a text."""
         self._control.reset()
-        parts = [self.tokenizer.backend_tokenizer.to_str(), self.tokenizer.chat_template, self._template.variables]
-        return hashlib.sha256(json.dumps([*parts, self._bos], sort_keys=True, default=str).encode()).hexdigest()
+        tokenizer = [self.tokenizer.backend_tokenizer.to_str(), self.tokenizer.special_tokens_map, self._bos]
+        template = [self.tokenizer.chat_template, self.template.options, self.template.date, self.for_old_run]
+        return hashlib.sha256(json.dumps([tokenizer, template], sort_keys=True, default=str).encode()).hexdigest()
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
         """The ids from which the model generates the assistant's next turn."""
-        return self.encode([self.render_prompt(messages, tools)])[0].ids.tolist()
+        [[sequence]] = self.encode([self.render_prompt(messages, tools)])
+        return sequence.ids.tolist()
 
-    def render_prompt(self, messages: list[Message], tools: Tools = None) -> Text:
-        messages, tools, notes = self._fit(messages, tools)
-        return Text(self._template.render(messages, tools, ask=True), notes=notes)
+    def prompt_text(self, messages: list[Message]) -> str:
+        return self.render_prompt(messages).first[0]
+
+    def render_prompt(self, messages: list[Message], tools: Tools = None, variables: dict | None = None) -> Text:
+        messages, setting, notes = self._fit(messages, tools, variables)
+        setting, thinking = self._in_mode(setting, None)
+        return Text(iter([Turn(self.template.render(messages, setting, ask=True), thinking=thinking)]), notes, setting)
 
     def render_conversation(
-        self, messages: list[Message], tools: Tools = None, *, train_on: str = "assistant", context: int = 0
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        variables: dict | None = None,
+        *,
+        train_on: str = "assistant",
+        context: int = 0,
+        reasons: bool | None = None,
     ) -> Text:
-        """The first `context` messages are a prompt, whose assistant turns are not trained."""
-        answers = sum(message["role"] == "assistant" for message in messages[:context])
-        messages, tools, notes = self._fit(messages, tools)
-        text = self._template.render(messages, tools)
-        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        """The first `context` messages are a prompt, whose assistant turns are not trained.
+
+        `reasons` says for all answers what each otherwise says for itself: whether it has reasoning.
+        """
+        messages, setting, notes = self._fit(messages, tools, variables)
         # A greeting that opens the conversation answers nothing, and no prompt leads to it.
-        turns = [at for at in turns[0 if train_on == "all" else answers :] if at > 0]
-        muted = [at for at in turns if messages[at].get("weight") == 0]
-        turns = [at for at in turns if at not in muted and _says_something(messages[at])]
-        turns = turns[-1:] if train_on == "last" else turns
-        ends_with_answer = turns[-1:] == [len(messages) - 1]
-        if ends_with_answer and _loses_reasoning(messages[-1], text):
-            notes.add("reasoning of the last turn left out by the chat template")
-        # Without a token at its end, the model would never learn to stop.
-        whole = text + self._eos if ends_with_answer and not self._turns.ends_last_turn else text
+        places = [
+            at for at in range(1 if train_on == "all" else max(context, 1), len(messages)) if _answers(messages[at])
+        ]
+        if train_on != "all":
+            places = [at for at in places if messages[at].get("weight") != 0][-1 if train_on == "last" else 0 :]
 
-        def find_spans() -> list[Span]:
-            spans = [self._turns.span(text, messages, tools, at) for at in (muted if train_on == "all" else turns)]
-            if train_on == "all":
-                borders = [0, *(border for span in spans for border in span), len(whole)]
-                return list(zip(borders[::2], borders[1::2], strict=True))
-            return spans if whole == text else [*spans[:-1], (spans[-1][0], len(whole))]
+        def before_question(start: int, end: int, setting: Setting) -> str | None:
+            if train_on != "all" or not start:
+                return "" if train_on == "all" else None
+            changed = [message | {"content": f"?{message['content']}"} for message in messages[start:end][:1]]
+            return self.template.render(messages[:start] + changed, setting, ask=not changed)
 
-        return Text(whole, find_spans, notes)
+        def turns() -> Iterator[Turn]:
+            start, own, whole = 0, setting, None
+            for at in places:
+                own, thinking = self._in_mode(setting, self.reasons(messages[at]) if reasons is None else reasons)
+                prompt, is_last = self.template.render(messages[:at], own, ask=True), at == len(messages) - 1
+                answer = self._turns.answer(prompt, messages[: at + 1], own, is_last=is_last)
+                notes.update(answer.notes)
+                trained = messages[at].get("weight") != 0
+                yield Turn(prompt, answer.text, trained, thinking, before_question(start, at, own))
+                start, whole = at + 1, prompt + answer.text + answer.rest if is_last else None
+            if whole:
+                yield Turn(whole, before_question=whole if train_on == "all" else None, is_end=True)
+            else:
+                is_end = bool(places) and train_on != "all"
+                before = before_question(start, len(messages), own)
+                yield Turn(self.template.render(messages, own), before_question=before, is_end=is_end)
+
+        return Text(turns(), notes, setting, self.template.render(messages, setting) if self.for_old_run else None)
+
+    def reasons(self, message: Message) -> bool:
+        return "reasoning_content" in self.template.with_reasoning_apart(message)
 
     def render_document(self, text: str) -> Text:
         """Plain text, trained whole. It may be a chat rendered beforehand, so its special tokens count as such."""
+        check_characters(text)
         notes = {"special tokens in plain text, kept as tokens"} if self._control.pattern.search(text) else set()
-        return Text(text, notes=notes, is_document=True)
+        return Text(iter([Turn(text)]), notes)
 
-    def encode(self, texts: Sequence[Text], longest: float = math.inf) -> list[TokenSequence]:
-        """Tokenizes in one batch. A token is trained if any of its characters is.
+    def encode(self, texts: Sequence[Text]) -> Iterator[list[TokenSequence]]:
+        """The sequences of each text."""
+        pieces = Pieces(self._control, self._borders, (own for text in texts for own in text.first))
+        for text in texts:
+            yield _sequences(text, pieces) if text.setting else [self._document(text, pieces)]
 
-        A conversation of more than `longest` tokens gets no mask: pass it only to drop such rows.
-        """
-        sequences = []
-        for text, (ids, encoding) in zip(texts, self._control.tokenize([text.text for text in texts]), strict=True):
-            if text.is_document:
-                ids = self._enclose(ids, text.text)
-            trained = np.full(len(ids), text.is_document)
-            for start, end in text.find_spans() if len(ids) <= longest else ():
-                trained[_tokens_between(encoding, start, end)] = True
-            sequences.append(TokenSequence(np.array(ids, dtype=np.int32), trained))
-        return sequences
+    def _document(self, text: Text, pieces: Pieces) -> TokenSequence:
+        """With one beginning-of-text token, if the model uses it, and one end-of-text token."""
+        ids = pieces.ids(text.first[0], text.most)
+        opening = [] if ids[:1].tolist() == self._bos else self._bos
+        closing = [] if text.first[0].rstrip().endswith(self._eos) else [self.tokenizer.eos_token_id]
+        ids = np.concatenate([opening, ids, closing], dtype=np.int32, casting="unsafe")
+        return TokenSequence(ids, np.ones(len(ids), dtype=np.bool_))
 
-    def _enclose(self, ids: list[int], text: str) -> list[int]:
-        """A document's ids with one beginning-of-text token, if the model uses it, and one end-of-text token."""
-        opening = [] if ids[:1] == self._bos else self._bos
-        closing = [] if text.rstrip().endswith(self._eos) else [self.tokenizer.eos_token_id]
-        return opening + ids + closing
-
-    def _fit(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools, set[str]]:
-        fitted, tools, written = self._template.fit(messages, tools)
+    def _fit(
+        self, messages: list[Message], tools: Tools, variables: dict | None
+    ) -> tuple[list[Message], Setting, set[str]]:
+        """The conversation as the template gets it."""
+        template = self.template
+        given = [list(map(template.as_history, messages)), tools, variables or {}]
+        hidden = self._control.hide(given)
+        setting = template.setting_for(*hidden)
         notes = {
-            f"{what} written into the messages' text, for want of a place in the chat template" for what in written
+            f"{what} written into the messages' text, for want of a place in the chat template"
+            for what in setting.steps.intersection(WRITTEN_AS_TEXT)
         }
-        hidden = self._control.hide([fitted, tools])
-        if hidden != [fitted, tools]:
+        if hidden != given:
             notes.add("special tokens spelt in a message, kept as text")
-        return hidden[0], hidden[1], notes
+        return hidden[0], setting, notes
+
+    def _in_mode(self, setting: Setting, reasons: bool | None) -> tuple[Setting, bool | None]:
+        """The row's own variable decides, then the recipe's, then whether the answer has reasoning."""
+        if not (switch := self.template.switch):
+            return setting, None
+        mode = (self.template.options | setting.variables).get(switch, None if self.for_old_run else reasons)
+        if mode is None:
+            return setting, self.template.thinks_by_default
+        if not isinstance(mode, bool):
+            raise InputError(f"the chat template's `{switch}` is {mode!r}. Use true or false, without quotes.")
+        return replace(setting, variables=setting.variables | {switch: mode}), mode
+
+
+def _sequences(text: Text, pieces: Pieces) -> list[TokenSequence]:
+    """A turn goes on in the sequence before it if its prompt begins with those very ids, and otherwise starts one."""
+    sequences: list[TokenSequence] = []
+    for turn in text.turns:
+        ids, asked = pieces.continued(turn.prompt, turn.answer, text.most)
+        goes_on = bool(sequences) and starts_with(ids, sequences[-1].ids)
+        if turn.is_end and not goes_on:
+            break
+        trained = (np.arange(len(ids)) >= asked) & turn.trained
+        earlier = sequences.pop().trained if goes_on else trained[:0]
+        if turn.before_question is not None:
+            start = len(earlier) if goes_on else _shared_length(ids, pieces.ids(turn.before_question, text.most))
+            trained[start:asked] = True
+        trained[: len(earlier)] = earlier
+        sequences.append(TokenSequence(ids, trained))
+        if asked > text.most:
+            break
+        if turn.thinking is not None and turn.trained:
+            text.modes[turn.thinking] += 1
+    if text.at_once and (sequences[1:] or not starts_with(sequences[0].ids, pieces.ids(text.at_once, text.most))):
+        text.notes.add(CORRECTED)
+    return sequences
+
+
+def _shared_length(one: Ids, other: Ids) -> int:
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())
 
 
 def _marks_turns(token: str, frame: str) -> bool:
@@ -153,17 +260,10 @@ def _marks_turns(token: str, frame: str) -> bool:
     return token in frame and token.startswith(("<", "["))
 
 
-def _says_something(message: Message) -> bool:
-    return bool(message["content"].strip() or message.get("tool_calls"))
+def _starts_afresh(token: Any, frame: str) -> bool:
+    """Whether the template writes this token, and what stands before it has no bearing on how it is matched."""
+    return token.content in frame and not (token.lstrip or token.single_word or token.normalized)
 
 
-def _loses_reasoning(message: Message, text: str) -> bool:
-    reasoning, closed, _ = message["content"].partition("</think>")
-    return bool(closed) and reasoning.rpartition("<think>")[2].strip() not in text
-
-
-def _tokens_between(encoding: Any, start: int, end: int) -> slice:
-    tokens = range(len(encoding))
-    # Some tokenizers trim spaces from their offsets, which leaves a token of spaces empty, at its own end.
-    first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1]) if start else 0
-    return slice(first, bisect_left(tokens, (end, end + 1), key=encoding.token_to_chars))
+def _answers(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))

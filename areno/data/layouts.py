@@ -19,6 +19,7 @@ NAMES = {
     "rejected": ["rejected", "rejected_response", "response_rejected", "non_preferred_output"],
     "text": ["text", "content", "document"],
     "tools": ["tools", "functions"],
+    "chat_template_kwargs": ["chat_template_kwargs"],
     "history": ["history"],
 }
 """For each part, the column names that are taken to mean it."""

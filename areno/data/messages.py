@@ -31,6 +31,11 @@ _KEYS = {
     "function_call": "tool_calls",
     **dict.fromkeys(["train", "training", "loss"], "weight"),
 }
+_NOT_VARIABLES = {
+    *("messages", "conversations", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
+}
+"""transformers takes these as arguments of its own."""
 _plain = lru_cache(maxsize=1024)(plain_name)
 
 
@@ -116,8 +121,8 @@ def _message(item: Any) -> Message:
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     elif role == "call":
         raise InputError("the function call is empty.")
-    if "reasoning_content" in message:
-        message["reasoning_content"] = as_text(message["reasoning_content"])
+    if (reasoning := as_text(message.pop("reasoning_content", None))).strip():
+        message["reasoning_content"] = reasoning
     if "weight" in message:
         message["weight"] = _weight(message["weight"])
     return message | {"role": role, "content": _content(message.get("content"))}
@@ -149,7 +154,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise InputError(f"the arguments of {function['name']} are not a JSON object: {as_text(arguments)[:60]!r}.")
     identity = {"id": call["id"]} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": _as_json(arguments)}}
 
 
 def as_tools(value: Any) -> list[dict[str, Any]] | None:
@@ -160,4 +165,25 @@ def as_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = [unpack(tool) for tool in (value if isinstance(value, list) else [value])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise InputError(f"expected a list of JSON function definitions, not {as_text(value)[:60]!r}.")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in _as_json(tools)]
+
+
+def as_variables(value: Any) -> dict[str, Any]:
+    """A row's own variables for the chat template."""
+    value = unpack(value)
+    if is_absent(value) or value == "":
+        return {}
+    if not isinstance(value, dict):
+        raise InputError(f'expected an object like {{"enable_thinking": false}}, not {as_text(value)[:60]!r}.')
+    if taken := _NOT_VARIABLES.intersection(value):
+        raise InputError(f"`{min(taken)}` is not a variable that a row can set. Remove it.")
+    return _as_json({name: item for name, item in value.items() if not is_absent(item)})
+
+
+def _as_json(value: Any) -> Any:
+    """Parquet also has dates and decimals, which a template cannot write as JSON."""
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    return value if isinstance(value, str | int | float | None) else str(value)

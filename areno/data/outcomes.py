@@ -1,17 +1,21 @@
 """From samples to rows: what each method trains on, which rows are left out, and what becomes of long ones."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from areno.data.chat.template import Setting
 from areno.data.encoder import Encoder, Text
 from areno.data.readers.record import located
 from areno.data.rows import Row, TokenSequence
 from areno.data.sample import Sample
 from areno.errors import InputError
 from areno.recipe.methods import RowForm
+
+SEVERAL_SEQUENCES = "trained as several sequences, because a later prompt shows an answer otherwise than it was written"
 
 _BATCH_CHARACTERS = 500_000
 
@@ -34,6 +38,12 @@ class Outcome:
     rows: list[Row] = field(default_factory=list)
     dropped: str | None = None
     notes: set[str] = field(default_factory=set)
+    settings: list[Setting] = field(default_factory=list)
+    """What its conversations were rendered with."""
+    modes: Counter[bool] = field(default_factory=Counter)
+    """How many of its turns are trained with thinking on, and off."""
+    added_targets: set[int] = field(default_factory=set)
+    """The tokenizer's added tokens among those that it trains."""
 
     @property
     def topic(self) -> str:
@@ -42,25 +52,18 @@ class Outcome:
 
 
 def encode_samples(samples: Iterable[Sample], encoder: Encoder, rules: RowRules) -> Iterator[Outcome]:
-    longest_kept = math.inf if rules.overlong in ("truncate", "split") else rules.max_length
     for batch in _rendered_batches(samples, encoder, rules):
-        sequences = iter(_encode(batch, encoder, longest_kept))
-        for outcome, texts in batch:
+        encoded = encoder.encode([text for _, own in batch for text in own])
+        for outcome, own in batch:
             if not outcome.dropped:
                 with located(outcome.sample.where):
-                    own = tuple(next(sequences) for _ in texts) or (_ready(outcome.sample, encoder),)
-                    _make_rows(outcome, own, rules)
+                    _make_rows(outcome, [next(encoded) for _ in own] or [[_ready(outcome.sample, encoder)]], rules)
+                _add_facts(outcome, own, encoder)
             yield outcome
 
 
-def _encode(batch: list[tuple[Outcome, list[Text]]], encoder: Encoder, longest: float) -> list[TokenSequence]:
-    try:
-        return encoder.encode([text for _, texts in batch for text in texts], longest)
-    except InputError:
-        for outcome, texts in batch:  # once more one by one, to name the row
-            with located(outcome.sample.where):
-                encoder.encode(texts, longest)
-        raise
+def _overlong(sample: Sample, rules: RowRules) -> str:
+    return rules.overlong if rules.overlong != "auto" else "drop" if sample.text is None else "split"
 
 
 def _rendered_batches(
@@ -71,9 +74,10 @@ def _rendered_batches(
         outcome = Outcome(sample, dropped=_flaw(sample, rules.form))
         with located(sample.where):
             texts = [] if outcome.dropped else _render(sample, encoder, rules)
-        outcome.notes.update(*(text.notes for text in texts))
+        for text in texts:
+            text.most = math.inf if _overlong(sample, rules) == "split" else rules.max_length
         batch.append((outcome, texts))
-        size += 100 + sum(len(text.text) for text in texts) + (len(sample.tokens[0]) if sample.tokens else 0)
+        size += 100 + sum(text.size for text in texts) + (len(sample.tokens[0]) if sample.tokens else 0)
         if size > _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -101,19 +105,19 @@ def _render(sample: Sample, encoder: Encoder, rules: RowRules) -> list[Text]:
         return []
     if sample.text is not None:
         return [encoder.render_document(sample.text)]
-    return [_render_sequence(kind, sample, encoder, rules.train_on) for kind in rules.form.sequences]
+    return [_render_side(kind, sample, encoder, rules.train_on) for kind in rules.form.sequences]
 
 
-def _render_sequence(kind: str, sample: Sample, encoder: Encoder, train_on: str) -> Text:
-    match kind:
-        case "conversation":
-            return encoder.render_conversation(sample.messages, sample.tools, train_on=train_on, context=sample.context)
-        case "chosen":
-            return encoder.render_conversation(sample.messages, sample.tools, context=sample.context)
-        case "rejected":
-            return encoder.render_conversation(sample.rejected, sample.tools, context=sample.context)
-        case _:
-            return encoder.render_prompt(sample.prompt, sample.tools)
+def _render_side(kind: str, sample: Sample, encoder: Encoder, train_on: str) -> Text:
+    given = sample.tools, sample.variables
+    if kind == "prompt":
+        return encoder.render_prompt(sample.prompt, *given)
+    if kind == "conversation":
+        return encoder.render_conversation(sample.messages, *given, train_on=train_on, context=sample.context)
+    # The two sides of a pair answer the same prompt, so they have one thinking mode between them.
+    reasons = any(map(encoder.reasons, sample.messages[sample.context :] + sample.rejected[sample.context :]))
+    messages = sample.rejected if kind == "rejected" else sample.messages
+    return encoder.render_conversation(messages, *given, context=sample.context, reasons=reasons)
 
 
 def _ready(sample: Sample, encoder: Encoder) -> TokenSequence:
@@ -127,27 +131,48 @@ def _ready(sample: Sample, encoder: Encoder) -> TokenSequence:
     return TokenSequence(np.array(ids, dtype=np.int32), np.array(trained, dtype=np.bool_))
 
 
-def _make_rows(outcome: Outcome, sequences: tuple[TokenSequence, ...], rules: RowRules) -> None:
+def _make_rows(outcome: Outcome, sides: list[list[TokenSequence]], rules: RowRules) -> None:
     sample, limit = outcome.sample, rules.max_length
+    sequences = [replace(own, side=number) if number else own for number, side in enumerate(sides) for own in side]
     pieces, problem = [sequences], "no trained token"
     if (length := max(map(len, sequences))) > limit:
-        overlong = rules.overlong if rules.overlong != "auto" else "drop" if sample.text is None else "split"
-        if overlong == "error":
-            raise InputError(f"{length} tokens, but `data.max_length` is {limit}. Raise it, or set `data.overlong`.")
+        if (overlong := _overlong(sample, rules)) == "error":
+            raise InputError(
+                f"at least {length} tokens, but `data.max_length` is {limit}. Raise it, or set `data.overlong`."
+            )
         if overlong == "drop":
             outcome.dropped = f"longer than {limit} tokens"
             return
         # A piece begins with the last token of the one before, so that every token is still predicted once.
         starts = range(0, length - 1, limit - 1) if overlong == "split" else [0]
-        pieces = [tuple(sequence[start : start + limit] for sequence in sequences) for start in starts]
+        pieces = [[sequence[start : start + limit] for sequence in sequences] for start in starts]
         problem = f"no trained token among the first {limit}"
         outcome.notes.add(f"{'split into pieces of' if overlong == 'split' else 'truncated to'} {limit} tokens")
 
     if rules.form.has_answers:
-        pieces = [piece for piece in pieces if all(sequence.target_count for sequence in piece)]
-    if len(sequences) == 2 and pieces and np.array_equal(pieces[0][0].ids, pieces[0][1].ids):
-        pieces, problem = [], "chosen and rejected are the same"
+        pieces = [[sequence for sequence in piece if sequence.target_count] for piece in pieces]
     fields = sample.fields if rules.form.keeps_fields else {}
-    outcome.rows = [Row(piece, sample.record.file, sample.record.line, fields=fields) for piece in pieces]
-    if not pieces:
+    rows = (Row(tuple(piece), sample.record.file, sample.record.line, fields=fields) for piece in pieces)
+    outcome.rows = [row for row in rows if len(row.sides) == len(sides)]
+    if len(sides) == 2 and outcome.rows and _same_ids(*outcome.rows[0].sides):
+        outcome.rows, problem = [], "chosen and rejected are the same"
+    if not outcome.rows:
         outcome.dropped, outcome.notes = problem, set()
+
+
+def _same_ids(one: list[TokenSequence], other: list[TokenSequence]) -> bool:
+    return [own.ids.tobytes() for own in one] == [own.ids.tobytes() for own in other]
+
+
+def _add_facts(outcome: Outcome, texts: list[Text], encoder: Encoder) -> None:
+    if not outcome.rows:
+        return
+    for text in texts:
+        outcome.notes |= text.notes
+        outcome.modes += text.modes
+        outcome.settings += [text.setting] if text.setting else []
+    for row in outcome.rows:
+        if len(row.sequences) > len(row.sides):
+            outcome.notes.add(SEVERAL_SEQUENCES)
+        for sequence in row.sequences:
+            outcome.added_targets.update(sequence.ids[sequence.trained & encoder.is_added[sequence.ids]].tolist())

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from areno.data.cache import open_store
+from areno.data.cache import open_store, prune_cache
 from areno.data.dataset import Dataset
 from areno.data.display import describe_changes, describe_source
-from areno.data.encoder import Encoder
 from areno.data.outcomes import RowRules
+from areno.data.prompting import Summary, encoder_for, summarize_template, thinking_mode
 from areno.data.readers import files_of
 from areno.data.store import Store
 from areno.data.summary import summarize
@@ -32,13 +32,16 @@ class Prepared:
     """Of both data sets' tokens, masks and order. It does not depend on where or in what form the files are kept."""
 
 
-def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False) -> Prepared:
-    """Reads, encodes and splits the recipe's data. Unless `quiet`, logs what was read, dropped and changed."""
+def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Summary | None = None) -> Prepared:
+    """Reads, encodes and splits the recipe's data. Unless `quiet`, logs what was read, dropped and changed.
+
+    `earlier` is the summary of a run whose data is to be encoded as it was then.
+    """
     data, random = recipe.data, np.random.default_rng(recipe.train.seed)
     eval_sources = data.eval if isinstance(data.eval, list) else []
     for source in recipe.sources:
         files_of(source)  # a missing file is told now, not after the others are encoded
-    encoder = Encoder(tokenizer, data.template_options)
+    encoder = encoder_for(recipe, tokenizer, earlier)
     rules = RowRules(method_of(recipe).rows, data.train_on, _max_length(data, tokenizer), data.overlong)
 
     def load(sources: list[Source]) -> Dataset:
@@ -53,7 +56,8 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False) -> Prepared:
     # The weights have a stream of their own, so that a change to the eval data leaves the training rows alone.
     train = _mix(train, data.train, np.random.default_rng([recipe.train.seed, 1]))
 
-    summary = summarize(train, held_out)
+    prune_cache(keep=[*train.stores, *(held_out.stores if held_out else [])])
+    summary = summarize(train, held_out) | {"template": summarize_template(encoder, train)}
     if not quiet:
         _tell(summary)
     digests = [hashlib.sha256(part.column("digest").tobytes()).digest() for part in (train, held_out) if part]
@@ -116,5 +120,7 @@ def _tell(summary: dict[str, Any]) -> None:
             log.info(describe_source(source))
         for line in describe_changes(part):
             log.warning(line)
+    if mode := thinking_mode(summary):
+        log.info(f"thinking is {mode}")
     if summary["overlap"] and (seen := summary["overlap"]["rows"]):
         log.warning(f"{seen:,} eval row(s) are also trained on, so the eval loss is too hopeful.")

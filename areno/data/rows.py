@@ -1,6 +1,7 @@
 """An encoded row: the unit that a step's batch is counted in."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,14 @@ class TokenSequence:
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
+    side: int = 0
+    """1 in the rejected conversation of a pair."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> "TokenSequence":
-        return TokenSequence(self.ids[part], self.trained[part])
+        return TokenSequence(self.ids[part], self.trained[part], self.side)
 
     @property
     def target_count(self) -> int:
@@ -35,7 +38,11 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One example: a conversation, a chosen and a rejected one, or a prompt, as the method's `RowForm` says."""
+    """One example: a conversation, a chosen and a rejected one, or a prompt, as the method's `RowForm` says.
+
+    Those are its sides. A side has several sequences where the chat template renders an earlier turn otherwise than
+    the model wrote it. They stand in the order of their turns, and each trained answer is in one of them.
+    """
 
     sequences: tuple[TokenSequence, ...]
     file: str = ""
@@ -44,6 +51,18 @@ class Row:
     """Its place in its data set."""
     fields: dict[str, Any] = field(default_factory=dict)
     """The row's columns, if the method keeps them: see `Sample.fields`."""
+
+    @property
+    def sides(self) -> list[list[TokenSequence]]:
+        return [list(sequences) for _, sequences in groupby(self.sequences, key=lambda sequence: sequence.side)]
+
+    @property
+    def side_target_counts(self) -> list[int]:
+        return [sum(sequence.target_count for sequence in side) for side in self.sides]
+
+    def apart(self) -> list["Row"]:
+        """A row for each sequence, for a loss that does not need them in one micro-batch."""
+        return [replace(self, sequences=(own,)) for own in self.sequences] if len(self.sequences) > 1 else [self]
 
     @property
     def token_count(self) -> int:

@@ -9,7 +9,16 @@ from itertools import islice
 from typing import Any, Literal
 
 from areno.data.layouts import Choices, count_known, find_layout
-from areno.data.messages import Message, as_messages, as_text, as_tools, is_absent, is_conversation, unpack
+from areno.data.messages import (
+    Message,
+    as_messages,
+    as_text,
+    as_tools,
+    as_variables,
+    is_absent,
+    is_conversation,
+    unpack,
+)
 from areno.data.readers import read_source
 from areno.data.readers.record import Record, located
 from areno.data.rows import IGNORED
@@ -34,6 +43,8 @@ class Sample:
     context: int = 0
     """How many leading messages the row itself sets apart as its prompt."""
     tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    """The row's `chat_template_kwargs`."""
     text: str | None = None
     tokens: tuple[list[int], list[bool]] | None = None
     """Ready ids, and which of them are trained."""
@@ -117,6 +128,7 @@ def _sample(record: Record, layout: dict[str, str]) -> Sample:
     prompt = read("history", _history) + prompt
 
     sample = Sample(record, layout, prompt, tools=read("tools", as_tools))
+    sample.variables = read("chat_template_kwargs", as_variables)
     if "chosen" in layout:
         answers = [read(part, partial(_turns, "assistant")) for part in ("chosen", "rejected")]
         sample.messages, sample.rejected, sample.context = _preference(prompt, *answers)

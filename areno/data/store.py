@@ -1,10 +1,11 @@
 """The encoded rows of one source, in memory-mapped files.
 
-ids      int32, the tokens of all sequences end to end
-trained  bool, beside them
-fields   JSON, the fields of all rows end to end
-rows     one `ROW` each, with its place in those three
-index    JSON: the sizes of those files, and what became of the source's samples
+ids        int32, the tokens of all sequences end to end
+trained    bool, beside them
+sequences  the length and the side of each
+fields     JSON, the fields of all rows end to end
+rows       one `ROW` each, with its place in those four
+index      JSON: the sizes of those files, and what became of the source's samples
 """
 
 import hashlib
@@ -23,8 +24,11 @@ from areno.data.rows import Row, TokenSequence
 ROW = np.dtype(
     [
         ("start", "<i8"),
-        ("lengths", "<i4", 2),  # the second is 0, except for a preference pair
+        ("sequences", "<i8", 2),
+        ("tokens", "<i4"),
+        ("longest", "<i4"),
         ("targets", "<i4"),
+        ("modes", "<i4", 2),  # its turns with thinking off, and on
         ("file", "<i4"),
         ("line", "<i8"),
         ("fields", "<i8", 2),
@@ -33,7 +37,8 @@ ROW = np.dtype(
     ]
 )
 _COLUMNS_LISTED = 20
-_PARTS = {"ids": np.dtype("<i4"), "trained": np.dtype(np.bool_), "fields": np.dtype(np.uint8), "rows": ROW}
+_SEQUENCE = np.dtype([("length", "<i4"), ("side", "<i4")])
+_PARTS: dict[str, Any] = {"ids": "<i4", "trained": np.bool_, "sequences": _SEQUENCE, "fields": np.uint8, "rows": ROW}
 
 
 class Store:
@@ -44,7 +49,7 @@ class Store:
         self.index: dict[str, Any] = json.loads((folder / "index").read_text())
         if any((folder / part).stat().st_size != size for part, size in self.index["sizes"].items()):
             raise ValueError(f"{folder} is damaged")
-        self._ids, self._trained, self._fields, self.rows = (
+        self._ids, self._trained, self._sequences, self._fields, self.rows = (
             np.asarray(np.memmap(folder / part, dtype, "r")) if self.index["sizes"][part] else np.empty(0, dtype)
             for part, dtype in _PARTS.items()
         )
@@ -55,9 +60,9 @@ class Store:
     def row(self, number: int, index: int) -> Row:
         entry = self.rows[number]
         start, sequences = int(entry["start"]), []
-        for length in filter(None, entry["lengths"].tolist()):
+        for length, side in self._sequences[slice(*entry["sequences"])].tolist():
             place, start = slice(start, start + length), start + length
-            sequences.append(TokenSequence(self._ids[place].copy(), self._trained[place].copy()))
+            sequences.append(TokenSequence(self._ids[place].copy(), self._trained[place].copy(), side))
         fields = json.loads(self._fields[slice(*entry["fields"])].tobytes() or "{}")
         return Row(tuple(sequences), self.files[entry["file"]], int(entry["line"]), index, fields)
 
@@ -73,12 +78,15 @@ def write_store(folder: Path, outcomes: Iterable[Outcome], files: list[str]) -> 
     """Streams to disk, in constant memory. The index is written last, and marks the folder as whole."""
     numbers = {file: number for number, file in enumerate(files)}
     index: dict[str, Any] = {"read": 0, "dropped": {}, "notes": {}, "layouts": [], "unused": []}
+    index |= {"steps": [], "variables": None, "added_targets": []}
     with ExitStack() as stack:
         parts = {part: stack.enter_context((folder / part).open("wb")) for part in _PARTS}
         for outcome in outcomes:
             _count(index, outcome, numbers[outcome.sample.record.file])
-            for row in outcome.rows:
-                _write_row(parts, row, numbers[row.file], outcome.topic)
+            _gather(index, outcome)
+            for piece, row in enumerate(outcome.rows):
+                modes = [0, 0] if piece else [outcome.modes[False], outcome.modes[True]]
+                _write_row(parts, row, numbers[row.file], outcome.topic, modes)
         index["sizes"] = {part: file.tell() for part, file in parts.items()}
         for file in parts.values():
             file.flush()
@@ -86,19 +94,36 @@ def write_store(folder: Path, outcomes: Iterable[Outcome], files: list[str]) -> 
     (folder / "index").write_text(json.dumps(index))
 
 
-def _write_row(parts: dict[str, Any], row: Row, file: int, topic: str) -> None:
+def _write_row(parts: dict[str, Any], row: Row, file: int, topic: str, modes: list[int]) -> None:
     content = {
         "ids": b"".join(sequence.ids.tobytes() for sequence in row.sequences),
         "trained": b"".join(sequence.trained.tobytes() for sequence in row.sequences),
         "fields": json.dumps(row.fields, default=str).encode() if row.fields else b"",
     }
     digest = _digest(b"".join(content.values()))
-    lengths = [*map(len, row.sequences), 0][:2]
+    lengths, before = list(map(len, row.sequences)), parts["sequences"].tell() // _SEQUENCE.itemsize
     fields = [parts["fields"].tell(), parts["fields"].tell() + len(content["fields"])]
     group = _digest(topic.encode(errors="replace")) if topic else digest
-    entry = (parts["trained"].tell(), lengths, row.target_count, file, row.line, fields, digest, group)
-    for part, data in (*content.items(), ("rows", np.array(entry, dtype=ROW).tobytes())):
+    place = parts["trained"].tell(), [before, before + len(lengths)]
+    entry = (*place, sum(lengths), max(lengths), row.target_count, modes, file, row.line, fields, digest, group)
+    content["sequences"] = np.array([(len(own), own.side) for own in row.sequences], dtype=_SEQUENCE).tobytes()
+    content["rows"] = np.array(entry, dtype=ROW).tobytes()
+    for part, data in content.items():
         parts[part].write(data)
+
+
+def _gather(index: dict[str, Any], outcome: Outcome) -> None:
+    """The preamble's steps and the added tokens that any row has, and the variables that all conversations share."""
+    index["added_targets"] += outcome.added_targets.difference(index["added_targets"])
+    for setting in outcome.settings:
+        index["steps"] += setting.steps.difference(index["steps"])
+        index["variables"] = shared([index["variables"], outcome.sample.variables])
+
+
+def shared(mappings: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
+    """The entries that all of the mappings have. None stands for no mapping at all."""
+    first, *others = [mapping for mapping in mappings if mapping is not None] or [{}]
+    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
 
 
 def _digest(data: bytes) -> int:

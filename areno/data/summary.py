@@ -59,6 +59,6 @@ def _merged_tally(stores: list[Store], kind: str) -> dict[str, dict[str, Any]]:
 def _histogram(dataset: Dataset) -> list[dict[str, int]]:
     """Rows by the length of their longest sequence, in equal bins whose width is a power of two."""
     width = 1 << (max(dataset.longest - 1, 0) // _BINS).bit_length()
-    counts = np.bincount((dataset.column("lengths").max(axis=1) - 1) // width)
+    counts = np.bincount((dataset.column("longest") - 1) // width)
     first = int(np.flatnonzero(counts)[0])
     return [{"from": i * width + 1, "to": (i + 1) * width, "rows": int(counts[i])} for i in range(first, len(counts))]

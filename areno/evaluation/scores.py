@@ -56,12 +56,13 @@ def score_models(saved: SavedModel, data: Path | None, *, asked: int, max_new_to
 
 def _held_out(saved: SavedModel, file: Path | None) -> Dataset:
     recipe, tokenizer = saved.recipe.model_copy(deep=True), saved.encoder.tokenizer
+    earlier = saved.run.record["data"] if saved.run else None
     if file is None:
-        if not recipe.data.eval or (rows := prepare(recipe, tokenizer, quiet=True).eval) is None:
+        if not recipe.data.eval or (rows := prepare(recipe, tokenizer, quiet=True, earlier=earlier).eval) is None:
             raise InputError("there are no held-out rows to score. Name a file with --data")
         return rows
     recipe.data.train, recipe.data.eval = [Source(path=str(file), columns=recipe.data.train[0].columns)], None
-    data = prepare(recipe, tokenizer, quiet=True)
+    data = prepare(recipe, tokenizer, quiet=True, earlier=earlier)
     for reason, tally in data.summary["train"]["dropped"].items():
         log.warning("%d row(s) left out: %s (first at %s)", tally["count"], reason, tally["first"][0])
     return data.train

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from areno.data import thinking_mode
 from areno.runs.folder import RunFolder
 
 
@@ -20,5 +21,7 @@ def write_card(run: RunFolder, folder: Path, form: str, name: str) -> None:
         base=base.name if base.is_absolute() else recipe.model.name,
         on_hub=not base.is_absolute() and recipe.model.init == "pretrained",
         evaluations=evaluations,
+        thinking=thinking_mode(record["data"]),
+        variables=recipe.data.template_options | record["data"].get("template", {}).get("defaults", {}),
     )
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")

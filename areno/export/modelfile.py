@@ -21,7 +21,7 @@ def _template(encoder: Encoder) -> str:
 
     def between(*messages: dict[str, str]) -> list[str]:
         """What the chat template writes before, between and after the messages' texts."""
-        text = encoder.render_prompt(list(messages)).text.removeprefix(bos)
+        text = encoder.prompt_text(list(messages)).removeprefix(bos)
         return [_literal(part) for part in text.split(_USER["content"])]
 
     before_system, after_system, _ = between(_SYSTEM, _USER)

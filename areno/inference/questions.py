@@ -23,7 +23,7 @@ class Question(NamedTuple):
 
 def question(row: Row, encoder: Encoder, new_tokens: int) -> Question:
     """Plain text is all answer, so its question has no ids. A prompt without an answer is allowed `new_tokens`."""
-    prompt, answer = prompt_and_answer(row.sequences[0])
+    prompt, answer = prompt_and_answer(row.sides[0][-1])
     if not answer:
         reference = row.fields.get("answer")
         return Question(prompt, None if reference is None else str(reference), new_tokens)
@@ -68,7 +68,7 @@ def _opening(row: Row, encoder: Encoder) -> Question:
 
 def _readable(ids: list[int], encoder: Encoder) -> str:
     """The prompt without the frame that the chat template puts around every prompt."""
-    head, _, tail = encoder.render_prompt([{"role": "user", "content": "PROMPT"}]).text.partition("PROMPT")
+    head, _, tail = encoder.prompt_text([{"role": "user", "content": "PROMPT"}]).partition("PROMPT")
     text = _decode(encoder, ids)
     return text.removeprefix(head).removesuffix(tail) if text.startswith(head) else text
 

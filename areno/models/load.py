@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +24,8 @@ from areno.models import added_streams
 from areno.models.adapters import ADAPTER_WEIGHTS, add_lora, load_adapter
 from areno.models.precision import chosen_dtype, default_device
 from areno.models.quantize import quantize_fp8
+from areno.models.targets import ends_in, target_names
+from areno.models.untrained import untrained_tokens
 from areno.recipe import Recipe
 from areno.recipe.schema import Model
 from areno.runs.folder import RunFolder
@@ -61,17 +63,23 @@ def load_run(
     return model.eval()
 
 
-def trainable_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """The starting model. Frozen weights are in `dtype`; trainable ones are in float32, so no small update is lost."""
+def trainable_model(
+    recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch.device, written: Sequence[int] = ()
+) -> Any:
+    """The starting model. Frozen weights are in `dtype`; trainable ones are in float32, so no small update is lost.
+
+    `written` are special tokens that it has to learn to write. Under LoRA, those that it never has get trainable rows.
+    """
     model = base_model(recipe, tokenizer, dtype if recipe.lora else torch.float32, device)
+    untrained = untrained_tokens(model, written) if recipe.lora else []
     if recipe.model.adapter:
         model = with_adapter(model, recipe.model.adapter, trainable=True)
         if recipe.lora:
-            _check_added_tokens_train(model, recipe.model, tokenizer)
+            _check_added_tokens_train(model, recipe.model, tokenizer, untrained)
         else:
             model = model.merge_and_unload().requires_grad_()
     elif recipe.lora:
-        model = add_lora(model, **recipe.lora.model_dump(), **_added_token_options(model, recipe.model, tokenizer))
+        model = add_lora(model, **recipe.lora.model_dump(), **_token_options(model, recipe, tokenizer, untrained))
     set_towers_aside(unwrapped(model))
     _complete(model, recipe)
 
@@ -207,7 +215,7 @@ def _own_vocabulary(settings: Model) -> int | None:
     return None
 
 
-def _check_added_tokens_train(model: Any, settings: Model, tokenizer: Any) -> None:
+def _check_added_tokens_train(model: Any, settings: Model, tokenizer: Any, untrained: list[int]) -> None:
     """An adapter brings its own list of the tokens that it trains."""
     listed = model.active_peft_config.trainable_token_indices or []
     trained = next(iter(listed.values())) if isinstance(listed, dict) else listed
@@ -217,15 +225,27 @@ def _check_added_tokens_train(model: Any, settings: Model, tokenizer: Any) -> No
                 f"model.added_tokens: {settings.adapter} does not train {token!r}. "
                 "Merge it with `areno export`, and add the token to the merged model"
             )
+    if missed := tokenizer.convert_ids_to_tokens([token for token in untrained if token not in trained]):
+        log.warning(
+            f"neither the model nor {settings.adapter} has a trained row for {missed[0]}, so it may never be written. "
+            "Merge the adapter with `areno export`, and train on the merged model"
+        )
 
 
-def _added_token_options(model: Any, settings: Model, tokenizer: Any) -> dict[str, Any]:
-    """Has PEFT train the added tokens' rows of the embeddings and of the head."""
-    if not settings.added_tokens:
-        return {}
-    ids = tokenizer.convert_tokens_to_ids(settings.added_tokens)
+def _token_options(model: Any, recipe: Recipe, tokenizer: Any, untrained: list[int]) -> dict[str, Any]:
+    """Has PEFT train the rows of the added tokens and of untrained ones, in the embeddings and in the head."""
+    assert recipe.lora
+    ids = tokenizer.convert_tokens_to_ids(recipe.model.added_tokens)
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [embeddings] if head.weight is embeddings.weight else [embeddings, head]  # PEFT follows a tie itself
+    names = target_names(model, recipe.lora.targets)
+    adapted = [module for path, module in model.named_modules() if any(ends_in(path, name) for name in names)]
+    if head not in adapted and (untrained := [token for token in untrained if token not in ids]):
+        spelt = " ".join(tokenizer.convert_ids_to_tokens(untrained[:8])) + " ..." * (len(untrained) > 8)
+        log.info(f"the model has never learnt to write {spelt}, so those rows are trained along with the adapter")
+        ids, tables = ids + untrained, [head] if embeddings in adapted else tables
+    if not ids:
+        return {}
     return {"trainable_token_indices": {name: ids for name, module in model.named_modules() if module in tables}}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from areno.data import Encoder, load_tokenizer
+from areno.data import Encoder, as_trained, load_tokenizer
 from areno.errors import InputError
 from areno.models.load import base_model, load_run, run_tokenizer, with_adapter
 from areno.models.precision import chosen_dtype, default_device
@@ -37,8 +37,9 @@ class SavedModel:
 
     @cached_property
     def encoder(self) -> Encoder:
-        tokenizer = run_tokenizer(self.run) if self.run else load_tokenizer(self.recipe)
-        return Encoder(tokenizer, self.recipe.data.template_options)
+        if self.run:
+            return as_trained(run_tokenizer(self.run), self.recipe, self.run.record["data"])
+        return Encoder(load_tokenizer(self.recipe), self.recipe.data.template_options)
 
     @property
     def device(self) -> torch.device:

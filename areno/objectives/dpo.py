@@ -46,7 +46,7 @@ class DPO(Objective):
             self._score_reference(policy, once, "eval", data.eval, range(len(data.eval)))
 
     def collect(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
-        sft_scale = len(rows) / sum(row.sequences[0].target_count for row in rows)
+        sft_scale = len(rows) / sum(row.side_target_counts[0] for row in rows)
         return [
             Pair(**vars(row), reference=self._reference[_fingerprint(row)], sft_scale=sft_scale) for row in rows
         ], {}
@@ -58,9 +58,9 @@ class DPO(Objective):
         settings, logprobs = self.recipe.dpo, scores.logprobs
         # An answer's log-probability is in the hundreds, and what counts is a small difference of four of them.
         dtype = torch.float32 if logprobs.is_mps else torch.float64
-        known = [[pair.reference, [answer.target_count for answer in pair.sequences]] for pair in rows]
+        known = [[pair.reference, pair.side_target_counts] for pair in rows]
         reference, lengths = torch.tensor(known, dtype=dtype).to(logprobs.device, non_blocking=True).unbind(1)
-        answers = batch.sum_by_sequence(logprobs, dtype).view(-1, 2)  # [pairs, (chosen, rejected)]
+        answers = batch.sum_by_side(logprobs, dtype).view(-1, 2)  # [pairs, (chosen, rejected)]
 
         log_ratios = answers - reference
         chosen, rejected = (settings.beta * log_ratios).unbind(1)
@@ -92,13 +92,15 @@ class DPO(Objective):
             ]
             return torch.tensor(sums, dtype=torch.float64)
 
-        logprobs = once(f"reference-{name}-{len(indices)}", compute).tolist()
-        self._reference.update(zip((_fingerprint(data[index]) for index in indices), logprobs, strict=True))
+        pairs = [_fingerprint(data[index]) for index in indices]
+        content = hashlib.blake2b(b"".join(pairs), digest_size=8).hexdigest()  # stored scores fit only those tokens
+        self._reference.update(zip(pairs, once(f"reference-{name}-{content}", compute).tolist(), strict=True))
 
 
 def _fingerprint(row: Row) -> bytes:
     """Tells pairs apart by content, since an index does not say which data set it counts in."""
     digest = hashlib.blake2b(digest_size=16)
     for sequence in row.sequences:
-        digest.update(len(sequence).to_bytes(8, "little") + sequence.ids.tobytes() + sequence.trained.tobytes())
+        digest.update(f"{sequence.side} {len(sequence)} ".encode())
+        digest.update(sequence.ids.tobytes() + sequence.trained.tobytes())
     return digest.digest()

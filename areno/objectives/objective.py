@@ -28,7 +28,7 @@ class Policy(Protocol):
     tokenizer: Any
 
     def logprobs(self, rows: Sequence[Row]) -> list[list[Tensor]]:
-        """For each sequence of each row, the float32 log-probabilities of its trained tokens, on the CPU.
+        """For each side of each row, the float32 log-probabilities of its trained tokens, on the CPU.
 
         They are computed without dropout or gradients.
         """

@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
-CONTEXT = ("system", "tools")
+CONTEXT = ("system", "tools", "chat_template_kwargs")
 QUESTION = (*CONTEXT, "history", "input")
 
 TOKENS = Layout(("input_ids",), ("labels",))
@@ -48,7 +48,7 @@ class RowForm:
     usual_parts: tuple[str, ...]
     """What to suggest for `data.columns` when no layout fits."""
     sequences: tuple[Literal["conversation", "chosen", "rejected", "prompt"], ...]
-    """The token sequences that a row becomes. `areno.data.outcomes` renders each kind."""
+    """The sides of a row. `areno.data.outcomes` renders each kind as one token sequence or several."""
     cannot: tuple[str, ...] = ()
     """The values of `data.overlong` that would spoil such a row."""
     keeps_fields: bool = False
@@ -81,6 +81,8 @@ class Method:
     rows: RowForm
     lr: tuple[float, float] = (2e-4, 2e-5)
     """The default learning rate: with LoRA, and for all weights."""
+    splits_rows: bool = False
+    """Whether its objective lets a row's sequences go into different micro-batches. This sizes the memory plan."""
     completions: int = 1
     """How many rows a step trains on for each row of the data. With `new_tokens`, this sizes the memory plan."""
     new_tokens: int = 0
@@ -98,7 +100,9 @@ class Method:
 
 
 def sft(recipe: Recipe) -> Method:
-    return Method(name="sft", objective=_bundled("sft:SFT"), rows=EXAMPLES, purpose="learn from examples")
+    return Method(
+        name="sft", objective=_bundled("sft:SFT"), rows=EXAMPLES, splits_rows=True, purpose="learn from examples"
+    )
 
 
 def dpo(recipe: Recipe) -> Method:

@@ -48,7 +48,9 @@ def assemble(
     if earlier and earlier["model_revision"]:  # a branch on the hub may have moved since
         pinned = recipe.model.model_copy(update={"revision": earlier["model_revision"]})
         recipe = recipe.model_copy(update={"model": pinned})
-    model = trainable_model(recipe, tokenizer, dtype, home)
+    # A run of areno 0.1.0 trained no such rows, and its checkpoints have none.
+    written = earlier.get("added_targets", []) if earlier else schedule.data.added_targets
+    model = trainable_model(recipe, tokenizer, dtype, home, written)
     objective.prepare(model)
     check_context(model, recipe, schedule.data.longest)
     facts = {
@@ -58,6 +60,7 @@ def assemble(
         "model_class": type(unwrapped(model)).__name__,
         "model_revision": compat.commit_of(model.config),
         "drawn_on": home.type if recipe.model.init == "random" else None,
+        "added_targets": written,
         "frozen_hash": _frozen_hash(model),
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),

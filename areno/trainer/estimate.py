@@ -122,7 +122,7 @@ def _micro_batch(recipe: Recipe, rows: Dataset, device: torch.device) -> tuple[i
     lengths, count = rows.token_counts + method.new_tokens, recipe.train.batch_size * method.completions
     tokens = recipe.train.micro_batch_tokens
     wanted = MOST_TOKENS[device.type] if tokens == "auto" else tokens
-    return min(wanted, int(lengths.mean() * count)), int(lengths.max())
+    return min(wanted, int(lengths.mean() * count)), rows.longest if method.splits_rows else int(lengths.max())
 
 
 def activation_bytes(model: Any, tokens: int, dtype: torch.dtype, *, fused: bool, checkpointing: bool = False) -> float:

@@ -83,9 +83,9 @@ class Learner:
             with self.evaluating():
                 scored = [(done.rows, done.scores.logprobs) for done in self.passes(rows) if done.counts]
             for group, logprobs in scored:
-                sizes = [sequence.target_count for row in group for sequence in row.sequences]
+                sizes = [count for row in group for count in row.side_target_counts]
                 parts = iter(logprobs[: sum(sizes)].cpu().split(sizes))
-                found |= {places[id(row)]: [next(parts).clone() for _ in row.sequences] for row in group}
+                found |= {places[id(row)]: [next(parts).clone() for _ in row.sides] for row in group}
             return found
 
         own = self.within_memory(own_share, rows)

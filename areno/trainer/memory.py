@@ -54,9 +54,9 @@ def plan_memory(
 ) -> MemoryPlan:
     """Call it once the optimiser's state is allocated. On a GPU it tries passes out, which spoils the gradients."""
     settings, device, method = recipe.train, devices.device, method_of(recipe)
-    shares = _sample_shares(schedule, devices.count)
-    longest_row = int(schedule.data.token_counts[schedule.visited()].max())
-    longest = min(longest_row, schedule.data.longest)  # of a sequence; a row may have two
+    shares = _sample_shares(schedule, devices.count, method.splits_rows)
+    longest_row = int(schedule.data.column("longest" if method.splits_rows else "tokens")[schedule.visited()].max())
+    longest = min(longest_row, schedule.data.longest)  # of a sequence; a row may have several
     largest = _round_up(max(_size(share, packing) for share in shares))
     if method.new_tokens:  # these rows are only the prompts
         longest_row = longest = longest + method.new_tokens
@@ -138,12 +138,15 @@ def _size(rows: Sequence[Row], packing: bool) -> int:
     return sum(lengths) if packing else len(lengths) * max(lengths)
 
 
-def _sample_shares(schedule: Schedule, devices: int) -> list[list[Row]]:
+def _sample_shares(schedule: Schedule, devices: int, splits_rows: bool) -> list[list[Row]]:
     """What one device gets in each of some steps from all over the first epoch."""
     size = schedule.settings.batch_size
     steps = min(schedule.steps, math.ceil(len(schedule.data) / size))
     stride = math.ceil(steps * size / ROWS_SAMPLED)
-    return [share for step in range(1, steps + 1, stride) for share in balance(schedule.rows(step), devices) if share]
+    batches = [schedule.rows(step) for step in range(1, steps + 1, stride)]
+    if splits_rows:
+        batches = [[part for row in rows for part in row.apart()] for rows in batches]
+    return [share for rows in batches for share in balance(rows, devices) if share]
 
 
 def _passes(shares: Sequence[Sequence[Row]], plan: MemoryPlan) -> list[Shape]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from safetensors import SafetensorError
 
-from areno.data import Prepared, load_tokenizer, prepare
+from areno.data import Prepared, as_trained, load_tokenizer, only_corrected, prepare
 from areno.errors import InputError, RunStoppedError
 from areno.inference.questions import answer_samples
 from areno.objectives.objective import Objective, objective_for
@@ -56,13 +56,14 @@ def run(recipe: Recipe, hooks: Hooks, *, resume: bool, overwrite: bool) -> Path:
         devices.on_main(lambda: held.enter_context(folder.locked()))
         earlier = devices.on_main(lambda: folder.admit(recipe, resume=resume, overwrite=overwrite))
         tokenizer = load_tokenizer(recipe)
-        data = prepare(recipe, tokenizer, quiet=not devices.is_main)
+        data = prepare(recipe, tokenizer, quiet=not devices.is_main, earlier=earlier and earlier["data"])
         objective.check(data)
         if earlier:
             _check_same_data(folder, earlier, data)
         if earlier and devices.on_main(lambda: earlier["status"] == "finished" and folder.final.is_dir()):
             log.info("%s has already finished", folder.path)
         else:
+            tokenizer = as_trained(tokenizer, recipe, data.summary).tokenizer
             _Run(recipe, objective, tokenizer, data, devices, earlier, hooks).execute()
     return folder.path
 
@@ -195,10 +196,12 @@ def _explaining(folder: RunFolder) -> Iterator[None]:
 
 
 def _check_same_data(folder: RunFolder, earlier: dict[str, Any], data: Prepared) -> None:
-    if earlier["data_hash"] != data.hash:
-        changes = [f"{key} was {old} and is now {new}" for key, old, new in differences(earlier["data"], data.summary)]
-        detail = "; ".join(changes[:3]) or "as many rows and tokens as before, but others"
-        raise InputError(
-            f"cannot resume {folder.path}: the data or the tokenizer has changed ({detail}). "
-            "Put the earlier files back, or set another `output`"
-        )
+    if earlier["data_hash"] == data.hash or only_corrected(earlier["data"], data.summary):
+        return
+    found = differences(earlier["data"], data.summary)
+    changes = [f"{key} was {old} and is now {new}" for key, old, new in found if not key.startswith("template")]
+    detail = "; ".join(changes[:3]) or "as many rows and tokens as before, but others"
+    remedy = "Put the earlier files back, or set another `output`"
+    if "template" not in earlier["data"]:
+        remedy += ". If they are unchanged, finish the run with areno 0.1.0, which tokenized some chats otherwise"
+    raise InputError(f"cannot resume {folder.path}: the data or the tokenizer has changed ({detail}). {remedy}")

@@ -8,6 +8,7 @@ import functools
 import re
 from itertools import groupby
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -105,6 +106,39 @@ def shown(sequence, tokenizer):
     return "".join(f"«{text}»" if trained else text for trained, text in texts)
 
 
+def trained_spans(sequences):
+    """For each, the ids before it and its own."""
+    for sequence in sequences:
+        edges = np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False))
+        for start, end in edges.reshape(-1, 2):
+            yield sequence.ids[:start].tolist(), sequence.ids[start:end].tolist()
+
+
+def prompt_ids(tokenizer, messages, tools=None, **variables):
+    return tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, **variables).input_ids
+
+
 def chat(*texts):
     """Alternating turns, the user's first."""
     return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
+
+
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+TOOLS = [{"type": "function", "function": {"name": "fetch", "description": "d", "parameters": _PARAMETERS}}]
+
+
+def question(text):
+    return {"role": "user", "content": text}
+
+
+def answer(text, reasoning=None):
+    return {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+
+
+def calling(argument, reasoning=None):
+    call = {"type": "function", "function": {"name": "fetch", "arguments": {"x": argument}}}
+    return answer("", reasoning) | {"tool_calls": [call]}
+
+
+def result(text):
+    return {"role": "tool", "content": text}

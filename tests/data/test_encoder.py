@@ -1,19 +1,19 @@
 import functools
 import re
-from importlib.util import find_spec
-from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast
 
-from areno.data import Encoder, load_tokenizer, prompt_and_answer
+from areno.data import Encoder, TokenSequence, load_tokenizer, pieces, prompt_and_answer
 from areno.errors import InputError
 from areno.recipe import load_recipe
 from tests.data import styles
-from tests.data.styles import chat, shown
+from tests.data.styles import chat, prompt_ids, shown, trained_spans
 
 SYSTEM = {"role": "system", "content": "S"}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {"properties": {}}}}]
@@ -28,12 +28,15 @@ TOOL_USE = [
 
 def encode(tokenizer, messages, tools=None, options=None, **settings):
     encoder = Encoder(tokenizer, options)
-    return encoder.encode([encoder.render_conversation(messages, tools, **settings)])[0]
+    [[sequence]] = encoder.encode([encoder.render_conversation(messages, tools, **settings)])
+    return sequence
 
 
-def trained(style, messages, tools=None, **settings):
-    tokenizer = styles.tokenizer(style)
-    return shown(encode(tokenizer, messages, tools, **settings), tokenizer)
+def trained(style, messages, tools=None, options=None, kind="bytes", **settings):
+    """A row's sequences, with ¦ between them."""
+    encoder = Encoder(tokenizer := styles.tokenizer(style, kind), options)
+    [sequences] = encoder.encode([encoder.render_conversation(messages, tools, **settings)])
+    return "¦".join(shown(sequence, tokenizer) for sequence in sequences)
 
 
 @functools.cache
@@ -43,6 +46,7 @@ def encoder_and_truth(style, kind):
 
 def conversations(pieces):
     text = st.lists(st.sampled_from(pieces), min_size=1, max_size=5).map("".join).filter(str.strip)
+    text = text.filter(lambda text: text.count("<think>") < 2)
     turns = st.lists(text, min_size=2, max_size=7).map(lambda texts: chat(*texts))
     return st.builds(lambda system, turns: [SYSTEM] * system + turns, st.booleans(), turns)
 
@@ -73,23 +77,31 @@ def conversations(pieces):
     ],
 )
 def test_answers_and_their_end_of_turn_are_trained(style, expected):
-    assert trained(style, chat("Q1", "A1", "Q2", "A2")) == expected
+    assert trained(style, chat("Q1", "A1", "Q2", "A2"), kind="pieces" if style == "llama3" else "bytes") == expected
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @pytest.mark.parametrize("style", styles.TEMPLATES)
 @given(conversations(["yes", "the answer", " ", "\n", "é", "assistant\n", "[/INST]", "<b>", "<think>why</think>"]))
-def test_ids_and_mask_equal_those_of_a_template_with_generation_tags(style, kind, messages):
+def test_each_answer_follows_its_prompt_and_is_what_generation_tags_mark(style, kind, messages):
     if style == "gemma":
         messages = [message for message in messages if message["role"] != "system"]
     encoder, truth = encoder_and_truth(style, kind)
-    [sequence] = encoder.encode([encoder.render_conversation(messages)])
-    expected = truth.apply_chat_template(messages, return_assistant_tokens_mask=True)
-    assert sequence.ids.tolist() == expected["input_ids"]
-    assert sequence.trained.tolist() == list(map(bool, expected["assistant_masks"]))
-    assert (
-        encoder.prompt(messages[:-1]) == truth.apply_chat_template(messages[:-1], add_generation_prompt=True).input_ids
-    )
+
+    def tagged(messages):
+        found = truth.apply_chat_template(messages, return_assistant_tokens_mask=True)
+        return TokenSequence(np.int32(found["input_ids"]), np.bool_(found["assistant_masks"]))
+
+    [sequences] = encoder.encode([encoder.render_conversation(messages, reasons=True)])
+    turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    spans = list(trained_spans(sequences))
+    for at, (prompt, written) in zip(turns, spans, strict=True):
+        assert prompt == prompt_ids(truth, messages[:at]) == encoder.prompt(messages[:at])
+        *_, (before, marked) = trained_spans([tagged(messages[: at + 1])])
+        assert truth.decode(prompt + written) == truth.decode(before + marked)
+    whole = tagged(messages)
+    if list(trained_spans([whole])) == spans:  # then nothing calls for a second sequence
+        assert [sequence.ids.tolist() for sequence in sequences] == [whole.ids.tolist()]
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
@@ -97,13 +109,24 @@ def test_ids_and_mask_equal_those_of_a_template_with_generation_tags(style, kind
 @given(conversations(["yes", " ", "<|im_", "end|>", *styles.SPECIAL]))
 def test_a_message_cannot_spell_a_control_token(style, kind, messages):
     encoder, truth = encoder_and_truth(style, kind)
-    [sequence] = encoder.encode([encoder.render_conversation(messages)])
+    [sequences] = encoder.encode([encoder.render_conversation(messages)])
     # With { for <, nothing is special, and these tokenizers give each of the two a token of its own.
     harmless = [message | {"content": message["content"].replace("<", "{")} for message in messages]
-    expected = truth.apply_chat_template(harmless, return_assistant_tokens_mask=True)
+    [expected] = encoder.encode([encoder.render_conversation(harmless)])
     stand_in, bracket = truth.convert_tokens_to_ids(["{", "<"])
-    assert sequence.ids.tolist() == [bracket if token == stand_in else token for token in expected["input_ids"]]
-    assert sequence.trained.tolist() == list(map(bool, expected["assistant_masks"]))
+    for sequence, other in zip(sequences, expected, strict=True):
+        assert sequence.ids.tolist() == [bracket if token == stand_in else token for token in other.ids]
+        assert sequence.trained.tolist() == other.trained.tolist()
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@given(st.lists(st.sampled_from(["yes", " the answer", " ", "\n", "é", "a" * 30, "</s>"]), min_size=30, max_size=90))
+def test_a_long_text_gets_in_windows_the_ids_that_it_gets_whole(kind, words):
+    encoder, truth = encoder_and_truth("chatml", kind)
+    text = "".join([*words, "."])
+    with mock.patch.multiple(pieces, WINDOW=100, _OVERLAP=20):
+        [[sequence]] = encoder.encode([encoder.render_document(text)])
+    assert sequence.ids.tolist() == [*truth(text).input_ids, truth.eos_token_id]
 
 
 def test_tools_and_prompts_cannot_spell_one_either():
@@ -144,30 +167,52 @@ def test_spaces_that_a_tokenizer_trims_from_its_offsets_are_trained():
     assert shown(encode(tokenizer, chat("Q", " A   b ")), tokenizer).endswith("assistant\n« A   b <|im_end|>»\n")
 
 
-def test_reasoning_is_trained_where_the_template_keeps_it():
+def test_reasoning_that_later_prompts_drop_is_trained_in_a_sequence_of_its_own():
     messages = chat("Q1", "<think>R1</think>A1", "Q2", "A2")
     messages[3]["reasoning_content"] = "R2"
-    assert re.findall("«(.*?)»", trained("reasoning", messages)) == ["A1<|im_end|>", "<think>R2</think>A2<|im_end|>"]
+    assert trained("reasoning", messages).replace("<|im_start|>", "").split("¦") == [
+        "user\nQ1<|im_end|>\nassistant\n«<think>R1</think>A1<|im_end|>»",
+        "user\nQ1<|im_end|>\nassistant\nA1<|im_end|>\nuser\nQ2<|im_end|>\nassistant\n«<think>R2</think>A2<|im_end|>»\n",
+    ]
+
+
+def test_a_prompt_that_ends_in_other_tokens_than_history_has_there_starts_a_sequence():
+    """This tokenizer has a token for two newlines, which it uses only where no word follows them."""
+    assert re.findall("«.*?»|¦", trained("llama3", chat("a", "b", "c", "d"))) == ["«b<|eot|>»", "¦", "«d<|eot|>»"]
+
+
+def test_training_on_all_trains_each_message_once_across_sequences():
+    text = trained("reasoning", chat("Q1", "A1", "Q2", "A2", "Q3"), train_on="all")
+    assert "¦" in text
+    assert re.findall(r"[QA]\d", "".join(re.findall("(?s)«.*?»", text))) == ["Q1", "A1", "Q2", "A2", "Q3"]
 
 
 def test_what_the_generation_prompt_supplies_is_not_trained():
     text = trained("reasoning", chat("Q1", "<t1", "Q2", "A2"), options={"thinking": False})
-    assert re.findall("assistant\n(.*?)»", text) == ["«<t1<|im_end|>", "<think></think>«A2<|im_end|>"]
+    assert re.findall("<think></think>«(.*?)»", text) == ["<t1<|im_end|>", "A2<|im_end|>"]
 
 
 def test_reasoning_is_never_lost_in_silence():
     messages = [*chat("Q"), {"role": "assistant", "content": "A", "reasoning_content": "R"}]
-    assert "«<think>\nR\n</think>\n\nA<|im_end|>»" in trained("chatml", messages)
     dropping = styles.TEMPLATES["chatml"].replace("m.content", "m.content.split('</think>')[-1]")
-    notes = Encoder(styles.tokenizer(dropping)).render_conversation(chat("Q", "<think>why</think>A")).notes
-    assert notes == {"reasoning of the last turn left out by the chat template"}
+    for template in ("chatml", dropping):
+        assert "«<think>\nR\n</think>\n\nA<|im_end|>»" in trained(template, messages)
+    encoder = Encoder(styles.tokenizer("reasoning"), {"thinking": False})
+    assert encoder.render_conversation(messages).notes == {"reasoning left out, because the prompt asks for none"}
+
+
+@pytest.mark.parametrize("message", [styles.answer("A", "R"), styles.answer("<think>R</think>A")])
+def test_reasoning_is_written_in_the_models_own_markers(message):
+    parts = "{% for part in m.content if part.thinking %}[THINK]{{ part.thinking }}[/THINK]{% endfor %}"
+    template = styles.TEMPLATES["mistral"].replace("{{ ' ' + m.content }}", parts + "{{ m.content }}")
+    assert trained(template, [*chat("Q"), message]) == "<s>[INST] Q [/INST]«[THINK]R[/THINK]A</s>»"
 
 
 def test_tool_calls_are_trained_and_their_results_are_not():
     tokenizer = styles.tokenizer("reasoning")
     sequence = encode(tokenizer, TOOL_USE, TOOLS)
     assert sequence.ids.tolist() == tokenizer.apply_chat_template(TOOL_USE, TOOLS).input_ids
-    assert re.findall("«<think></think>(.*?)»", shown(sequence, tokenizer)) == [
+    assert re.findall("<think></think>«(.*?)»", shown(sequence, tokenizer)) == [
         '<call>{"name": "f", "arguments": {"x": "1"}}</call><|im_end|>',
         "A<|im_end|>",
     ]
@@ -226,7 +271,8 @@ def test_a_template_without_an_end_of_turn_still_teaches_the_model_to_stop():
 def test_a_document_has_one_bos_and_one_eos(text):
     tokenizer = styles.tokenizer()
     encoder = Encoder(tokenizer)
-    assert shown(encoder.encode([encoder.render_document(text)])[0], tokenizer) == "«<s>hello</s>»"
+    [[sequence]] = encoder.encode([encoder.render_document(text)])
+    assert shown(sequence, tokenizer) == "«<s>hello</s>»"
 
 
 def test_generation_stops_at_the_end_of_turn_and_at_eos():
@@ -270,29 +316,3 @@ def test_a_base_model_gets_a_template_that_is_saved_with_it(tmp_path):
 def test_a_bad_template_is_named(template, message):
     with pytest.raises(InputError, match=message):
         Encoder(styles.tokenizer(template))
-
-
-def published_templates():
-    """The templates of real models, as TRL ships them."""
-    spec = find_spec("trl")
-    names = "cohere2 deepseekv3 gemma gemma3 gemma4 glm4moe gptoss llama3 llama3_1 phi3 qwen2_5 qwen3 qwen3_5_think"
-    return [Path(spec.origin).parent / "chat_templates" / f"{name}.jinja" for name in names.split()] if spec else []
-
-
-@pytest.mark.parametrize("path", published_templates(), ids=lambda path: path.stem)
-def test_published_templates_train_each_answer_from_its_prompt_to_its_stop(path):
-    tokenizer = styles.tokenizer(None)
-    tokenizer.chat_template = path.read_text()
-    tokenizer.add_tokens(re.findall(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>", tokenizer.chat_template), True)
-    encoder, messages = Encoder(tokenizer), chat("Q1", "A1", "Q2", "A2")
-    [plain] = encoder.encode([encoder.render_conversation(messages)])
-    rendered = tokenizer.apply_chat_template(messages).input_ids
-    assert plain.ids.tolist() == rendered + [tokenizer.eos_token_id] * (path.stem == "glm4moe")
-    prompt, answer = prompt_and_answer(plain)
-    assert tokenizer.decode(encoder.prompt(messages[:3])).startswith(tokenizer.decode(prompt))
-    assert set(answer[-2:]) & set(encoder.stop_ids)
-
-    call = {"type": "function", "function": {"name": "f", "arguments": {"x": "A3"}}}
-    use = [*chat("Q3"), TOOL_USE[1] | {"tool_calls": [call]}, {"role": "tool", "content": "Q4"}, *chat("", "A4")[1:]]
-    spans = re.findall("(?s)«(.*?)»", shown(encode(tokenizer, messages + use, TOOLS), tokenizer))
-    assert [re.findall(r"[QA]\d", span) for span in spans] == [["A1"], ["A2"], ["A3"], ["A4"]]

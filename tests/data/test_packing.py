@@ -8,10 +8,15 @@ from areno.data.batch import collate
 from areno.ops.attention.documents import Documents
 
 TOKENS = st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=1, max_size=12)
-SEQUENCES = TOKENS.map(
-    lambda pairs: TokenSequence(np.int32([id for id, _ in pairs]), np.bool_([on for _, on in pairs]))
+SEQUENCES = st.builds(
+    lambda pairs, side: TokenSequence(np.int32([id for id, _ in pairs]), np.bool_([on for _, on in pairs]), side),
+    TOKENS,
+    st.integers(0, 1),
 )
-ROWS = st.lists(st.lists(SEQUENCES, min_size=1, max_size=2).map(lambda sequences: Row(tuple(sequences))), max_size=20)
+ROWS = st.lists(
+    st.lists(SEQUENCES, min_size=1, max_size=3).map(lambda own: Row(tuple(sorted(own, key=lambda one: one.side)))),
+    max_size=14,
+)
 
 
 def rows_of(*lengths):
@@ -44,9 +49,11 @@ def test_devices_differ_by_at_most_one_row_of_tokens(rows, devices):
 def test_a_batch_predicts_each_trained_token_from_its_own_sequence(rows, packing, length, target_count):
     batch = collate(rows, packing=packing, pad_id=3, length=length, target_count=target_count)
     sequences = [sequence for row in rows for sequence in row.sequences]
+    sides = [side for row in rows for side in row.sides]
     expected = [
         (owner, sequence.ids[:at].tolist(), sequence.ids[at])
-        for owner, sequence in enumerate(sequences)
+        for owner, side in enumerate(sides)
+        for sequence in side
         for at in range(1, len(sequence))
         if sequence.trained[at]
     ]
@@ -61,8 +68,8 @@ def test_a_batch_predicts_each_trained_token_from_its_own_sequence(rows, packing
     assert (batch.target_count, len(batch.targets)) == (len(expected), max(len(expected), target_count))
     assert inputs["input_ids"].shape[1] >= length
     torch.testing.assert_close(batch.documents, Documents.from_positions(inputs["position_ids"]))
-    counted = batch.sum_by_sequence((batch.targets != IGNORED).long())
-    assert counted.tolist() == [sequence.target_count for sequence in sequences]
+    counted = batch.sum_by_side((batch.targets != IGNORED).long())
+    assert counted.tolist() == [sum(sequence.trained[1:].sum() for sequence in side) for side in sides]
     if packing:
         assert "attention_mask" not in inputs
         assert positions[batch.token_count :][:1] in ([], [0])

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from areno.data import cache, prepare
-from areno.data.turns import Turns
+from areno.data.chat.template import Template
+from areno.data.control import ControlTokens
+from areno.data.pieces import WINDOW
 from areno.errors import InputError
 from areno.recipe import load_recipe
 from tests import tiny
@@ -85,7 +87,7 @@ def test_the_summary_counts_what_the_rows_hold(prepared):
         (
             pairs(2),
             ["data.max_length=4", "data.overlong=error"],
-            r"rows.jsonl:1: \d+ tokens, but `data.max_length` is 4",
+            r"rows.jsonl:1: at least \d+ tokens, but `data.max_length` is 4",
         ),
         (pairs(1), ["data.eval=0.5"], "there is only one"),
         ([*pairs(1), {"prompt": "\ud83d", "response": "b"}], [], "rows.jsonl:2: .*half of a character"),
@@ -112,11 +114,23 @@ def test_long_text_is_split_so_that_every_token_is_predicted_once(prepared):
         assert [token for piece in pieces for token in piece.ids[1:]] == whole.sequences[0].ids[1:].tolist()
 
 
-def test_the_turns_of_a_row_that_is_dropped_are_not_looked_for(prepared, monkeypatch):
-    calls, span = [], Turns.span
-    monkeypatch.setattr(Turns, "span", lambda *arguments: calls.append(1) or span(*arguments))
-    assert len(prepared([*pairs(1), {"messages": chat(*"a" * 100)}], "data.max_length=40").train) == 1
-    assert len(calls) == 1
+@pytest.mark.parametrize("overlong", ["drop", "truncate"])
+@pytest.mark.parametrize(
+    "row",
+    [{"text": "a b " * 500_000}, {"prompt": "Q", "response": "a b " * 500_000}, {"messages": chat(*"ab" * 2500)}],
+    ids=["text", "answer", "turns"],
+)
+def test_a_huge_row_costs_what_the_limit_needs(prepared, monkeypatch, row, overlong):
+    tokenized, rendered, tokenize, render = [], [], ControlTokens.tokenize, Template.render
+    monkeypatch.setattr(ControlTokens, "tokenize", lambda own, text: tokenized.append(len(text)) or tokenize(own, text))
+    monkeypatch.setattr(
+        Template, "render", lambda *given, **ask: rendered.append(len(given[1])) or render(*given, **ask)
+    )
+    settings = "data.max_length=64", f"data.overlong={overlong}"
+    data = prepared([*pairs(1), row], *settings, tokenizer=styles.tokenizer("chatml"))
+    assert [row.token_count for row in data.train][1:] == [64] * (overlong == "truncate")
+    assert sum(tokenized) < 3 * WINDOW
+    assert sum(rendered) < 10_000  # a prompt for every turn would be 6 million messages
 
 
 def test_a_truncated_answer_gets_no_false_ending(prepared, tokenizer):
@@ -240,6 +254,24 @@ def test_of_several_at_once_one_encodes(prepared, encodings):
     assert (len(hashes), len(encodings)) == (1, 1)
 
 
+def test_the_cache_gives_up_the_stores_that_have_gone_unused_the_longest(prepared, monkeypatch, tmp_path):
+    first, second = (prepared(pairs(9, name)).train for name in "ab")
+    (tmp_path / "cache" / "tokens" / "notes").mkdir()
+    size = sum(file.stat().st_size for file in first.stores[0].folder.iterdir())
+    monkeypatch.setenv("ARENO_CACHE_GB", f"{2.5 * size / 1e9:.9f}")
+    prepared(pairs(9, "a"))
+    third = prepared(pairs(9, "c")).train
+    assert [data.stores[0].folder.exists() for data in (first, second, third)] == [True, False, True]
+    assert [row.line for row in second] == list(range(1, 10))  # a run that has it open goes on
+
+    monkeypatch.setenv("ARENO_CACHE_GB", "0")
+    prepared(None)
+    assert {path.name for path in cache.cache_folder().glob("*/")} == {third.stores[0].folder.name, "notes"}
+    monkeypatch.setenv("ARENO_CACHE_GB", "5 GB")
+    with pytest.raises(InputError, match="ARENO_CACHE_GB is '5 GB'"):
+        prepared(None)
+
+
 def test_a_cache_that_cannot_be_written_says_what_to_do(prepared, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.raises(InputError, match="set ARENO_CACHE to another folder"):
@@ -249,7 +281,7 @@ def test_a_cache_that_cannot_be_written_says_what_to_do(prepared, tmp_path):
 def test_memory_does_not_grow_with_the_text(prepared, monkeypatch):
     monkeypatch.setattr("areno.data.outcomes._BATCH_CHARACTERS", 10_000)
     peaks = []
-    for count in (200, 400):
+    for count in (400, 600):
         tiny.write_jsonl("rows.jsonl", ({"prompt": "a", "response": "b", "unused": "x" * 20_000} for _ in range(count)))
         tracemalloc.start()
         prepared(None)
