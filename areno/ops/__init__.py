@@ -7,6 +7,7 @@ and repeat bit for bit. `ARENO_BACKEND=auto|triton|torch` picks the path.
 from areno.ops import mhc
 from areno.ops.activation import gelu, gelu_and_mul, gelu_tanh_and_mul, sigmoid, silu, silu_and_mul, softplus
 from areno.ops.convolution import causal_conv1d
+from areno.ops.delta_rule import gated_delta_rule
 from areno.ops.gated_norm import gated_rms_norm
 from areno.ops.logprobs import linear_logprobs
 from areno.ops.norm import rms_norm
@@ -16,6 +17,7 @@ from areno.ops.state_space.stages import ssd_chunk_cumsum, ssd_chunk_scan, ssd_c
 
 __all__ = [
     "causal_conv1d",
+    "gated_delta_rule",
     "gated_rms_norm",
     "gelu",
     "gelu_and_mul",

@@ -19,7 +19,11 @@ class Documents(NamedTuple):
     @classmethod
     def from_positions(cls, position_ids: Tensor) -> "Documents":
         """A document starts wherever the position does not go up by one, which is transformers' rule."""
-        steps = position_ids.diff(prepend=position_ids[:, :1] - 1)
-        seq_idx = (steps != 1).cumsum(-1, dtype=torch.int32).contiguous()
+        return cls.from_changes(position_ids.diff(prepend=position_ids[:, :1] - 1) != 1)
+
+    @classmethod
+    def from_changes(cls, changes: Tensor) -> "Documents":
+        """From [batch, length] that is true at the first token of each document but a row's first."""
+        seq_idx = changes.cumsum(-1, dtype=torch.int32).contiguous()
         starts = torch.searchsorted(seq_idx, seq_idx, out_int32=True)
         return cls(seq_idx, starts, torch.searchsorted(seq_idx, seq_idx, out_int32=True, right=True))

@@ -1,0 +1,78 @@
+"""All that a chunk needs and that does not depend on the state. One program takes one chunk of one head.
+
+    A = (I + diag(beta) N)⁻¹ diag(beta)       where N = tril(K Kᵀ ⊙ Γ, -1)
+    P = scale · tril(Q Kᵀ ⊙ Γ)
+
+q and k are never normalised in memory: their norms go into A, P and the per-token factors.
+"""
+
+import triton
+import triton.language as tl
+
+from areno.ops.delta_rule import reference
+from areno.ops.delta_rule.tokens import FACTORS, NORM_K, NORM_Q, READ_K, READ_Q, WRITE, border_decays, load_tokens, pair_decays
+from areno.ops.device import dot, narrow, store
+from areno.ops.heads import load_head
+from areno.ops.launch import Relaunched
+
+NORM_EPS = tl.constexpr(reference.NORM_EPS)
+
+
+@triton.jit
+def _inverse_norms(x: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
+    norms = tl.full((x.shape[0],), 1.0, tl.float32)
+    if NORMALIZE:
+        norms = tl.rsqrt(tl.sum(x.to(tl.float32) * x.to(tl.float32), 1) + NORM_EPS)
+    return norms
+
+
+@triton.jit
+def _solve(N: tl.tensor, beta: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """A, by block substitution: each round joins the inverted blocks on the diagonal in pairs.
+
+    The rounds build the B of A = diag(beta) - diag(beta) B diag(beta). Unlike A's, its entries do not shrink with beta,
+    so float16 can hold them, with three more bits than bfloat16. The sums are float32.
+    """
+    index = tl.arange(0, N.shape[0])
+    apart = index[:, None] ^ index[None, :]  # its highest bit is the size of the blocks that an entry joins
+    eye = tl.where(apart == 0, 1.0, 0.0)
+    B = tl.where(apart == 1, N, 0.0)
+    N = narrow(N, OPERAND)
+    for bit in range(1, N.shape[0].value.bit_length() - 1):
+        joining = tl.where(apart >> bit == 1, N, 0.0).to(OPERAND)
+        left, right = narrow(eye - B * beta[None, :], OPERAND), narrow(eye - beta[:, None] * B, OPERAND)
+        B = dot(narrow(dot(left, joining), OPERAND), right, B)
+    return beta[:, None] * (eye - B * beta[None, :])
+
+
+@Relaunched
+@triton.jit(do_not_specialize=["length", "padded"])
+def solve_chunks(
+    Q: tl.tensor, K: tl.tensor, G: tl.tensor, BETA: tl.tensor, STARTS: tl.tensor,
+    A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor, length: int, padded: int,
+    SCALE: tl.constexpr, NORMALIZE: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A and P are [b · h, padded, CHUNK], FACTOR is [b · h, chunks, FACTORS, CHUNK] and THROUGH [b · h, padded / CHUNK]."""
+    head, first, row = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * CHUNK, tl.program_id(1)
+    index, sequence = tl.arange(0, CHUNK), row.to(tl.int64) * HEADS + head
+    q = load_head(Q, (row, head // GROUP, first, 0), length, Q_STRIDE, DK, CHUNK, KEYS)
+    k = load_head(K, (row, head // GROUP, first, 0), length, K_STRIDE, DK, CHUNK, KEYS)
+    beta, level, begin = load_tokens(G, BETA, STARTS, row, head, first, length, HEADS, CHUNK)
+    since, until, through = border_decays(level, begin)
+    norm_q, norm_k = _inverse_norms(q, NORMALIZE), _inverse_norms(k, NORMALIZE)
+
+    FACTOR += (sequence * padded + first) * FACTORS + index
+    tl.store(FACTOR + READ_Q * CHUNK, since * norm_q * SCALE)
+    tl.store(FACTOR + READ_K * CHUNK, since * norm_k)
+    tl.store(FACTOR + WRITE * CHUNK, until * norm_k)
+    tl.store(FACTOR + NORM_Q * CHUNK, norm_q)
+    tl.store(FACTOR + NORM_K * CHUNK, norm_k)
+    tl.store(THROUGH + (sequence * padded + first) // CHUNK, through)
+
+    i, j = index[:, None], index[None, :]
+    decay = pair_decays(level, level - tl.log2(norm_k), begin)
+    square = (sequence * padded + first) * CHUNK + (i * CHUNK + j)
+    store(P + square, dot(q, tl.trans(k)) * decay * (norm_q * SCALE)[:, None])
+    N = tl.where(i > j, dot(k, tl.trans(k)) * decay * norm_k[:, None], 0.0)
+    store(A + square, _solve(N, beta, tl.float32 if k.dtype == tl.float32 else tl.float16))

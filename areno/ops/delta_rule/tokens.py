@@ -1,0 +1,57 @@
+"""What the kernels derive from a tile's per-token numbers: g, beta and the document borders."""
+
+import triton
+import triton.language as tl
+
+from areno.ops.delta_rule import reference
+from areno.ops.device import LOG2_E
+
+LOWEST_G = tl.constexpr(reference.LOWEST_G)
+SMALLEST_BETA = tl.constexpr(2.0**-32)
+"""The gradient of beta is found by dividing by beta, so a smaller one counts as this. Float32 cannot tell them apart."""
+
+# The rows of the `factors` of a head. The first three are decays, and each includes its vector's norm.
+READ_Q, READ_K, WRITE, NORM_Q, NORM_K = (tl.constexpr(row) for row in range(5))
+FACTORS = tl.constexpr(5)
+
+
+@triton.jit
+def load_tokens(
+    G: tl.tensor, BETA: tl.tensor, STARTS: tl.tensor, row: int, head: int, first: int, length: int,
+    HEADS: tl.constexpr, TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """beta; the level, which is the running sum of g in base 2; and where in the tile each token's document starts.
+
+    That place is negative if the document goes on from the state that enters the tile.
+    """
+    index = tl.arange(0, TOKENS)
+    at, inside = row.to(tl.int64) * length + first + index, first + index < length
+    beta = tl.load(BETA + at * HEADS + head, inside, 0.0).to(tl.float32)
+    g = tl.load(G + at * HEADS + head, inside, 0.0).to(tl.float32)
+    begin = tl.full((TOKENS,), -1, tl.int32)
+    if STARTS is not None:
+        start = tl.load(STARTS + row.to(tl.int64) * length + tl.minimum(first + index, length - 1))
+        begin = tl.where(start > 0, start - first, -1)
+    g = tl.where(begin == index, 0.0, tl.where(g < LOWEST_G, LOWEST_G, g))
+    return tl.where(tl.abs(beta) < SMALLEST_BETA, SMALLEST_BETA, beta), tl.cumsum(g * LOG2_E, 0), begin
+
+
+@triton.jit
+def border_decays(level: tl.tensor, begin: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The decay since the tile's start and until its end, for each token, and through the whole tile."""
+    index = tl.arange(0, level.shape[0])
+    total, last = tl.sum(tl.where(index == level.shape[0] - 1, level, 0.0)), tl.max(begin)
+    since = tl.where(begin < 0, tl.exp2(level), 0.0)
+    until = tl.where(index >= last, tl.exp2(total - level), 0.0)
+    return since, until, tl.where(last < 0, tl.exp2(total), 0.0)
+
+
+@triton.jit
+def pair_decays(readers: tl.tensor, writers: tl.tensor, begin: tl.tensor) -> tl.tensor:
+    """Γ from the two levels, [readers, writers]. It is 0 unless the reader follows the writer in one document, or is it.
+
+    A factor on either side is best added to its level as a logarithm. A vector along the columns takes many registers.
+    """
+    i, j = tl.arange(0, begin.shape[0])[:, None], tl.arange(0, begin.shape[0])[None, :]
+    sees = (j >= begin[:, None]) & (j <= i)
+    return tl.exp2(tl.where(sees, readers[:, None] - writers[None, :], -float("inf")))
