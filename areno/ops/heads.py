@@ -42,10 +42,7 @@ def _addresses(
     row, head, first, start = place
     token, column = tl.arange(0, TOKENS)[:, None], tl.arange(0, COLUMNS)[None, :]
     X += (tl.cast(row, tl.int64) * length + first) * STRIDE + head * DIM + start
-    inside = token < length - first
-    if tl.constexpr(DIM) % COLUMNS:
-        inside &= column < DIM - start
-    return X + (token * STRIDE + column), inside
+    return X + (token * STRIDE + column), (token < length - first) & (column < DIM - start)
 
 
 @triton.jit

@@ -34,11 +34,11 @@ def test_documents_match_the_formula(dtype, backend, device):
     assert_accurate(lambda *x: causal_attention(*x, documents, scale=0.3), lambda *x: formula(*x, positions), *qkv)
 
 
-@pytest.mark.parametrize("dim", [20, 24, 128], ids=["unaligned", "padded", "wide"])
+@pytest.mark.parametrize("dim", [20, 24, 128, 256, 512])
 def test_hoppers_tiles_and_copy_engine(dim, device, monkeypatch):
     monkeypatch.setenv("ARENO_BACKEND", "triton")
-    for module in ("kernels", "tiles") if device.type == "cpu" else ():
-        monkeypatch.setattr(f"areno.ops.attention.{module}.has_large_shared_memory", lambda x: True)
+    for module in ("attention.kernels", "attention.wide", "heads") if device.type == "cpu" else ():
+        monkeypatch.setattr(f"areno.ops.{module}.has_large_shared_memory", lambda x: True)
     positions, documents, qkv = case([(3, 290), (140, 153)], device, torch.bfloat16, dim)
     assert_accurate(lambda *x: causal_attention(*x, documents, scale=0.3), lambda *x: formula(*x, positions), *qkv)
 
@@ -51,6 +51,29 @@ def test_windows_caps_and_sinks_match_the_formula(window, softcap, backend, devi
         lambda q, k, v, s: formula(q, k, v, positions, window, softcap, s),
         *qkv,
         torch.randn(2, device=device),
+    )
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(24, 16), (16, 48), (192, 128), (72, 320)])
+def test_values_of_another_width(dim, v_dim, backend, device):
+    positions, documents, (q, k, _) = case([(7, 70)], device, torch.bfloat16, dim)
+    v = torch.randn(*k.shape[:3], v_dim).to(k)
+    assert_accurate(lambda *x: causal_attention(*x, documents, scale=0.3), lambda *x: formula(*x, positions), q, k, v)
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (1, None), (65, 9.0), (130, None)])
+def test_wide_heads_in_several_rounds(window, softcap, device, monkeypatch):
+    """The scratch holds two tiles of keys, for one group of heads at a time."""
+    monkeypatch.setenv("ARENO_BACKEND", "triton")
+    monkeypatch.setattr("areno.ops.attention.wide.SCRATCH_BYTES", 0)
+    monkeypatch.setattr("areno.ops.attention.wide.NARROWEST_BAND", 128)
+    monkeypatch.setattr("areno.ops.attention.kernels.WIDE", 16)
+    positions, documents, qkv = case([(5, 270), (192, 83)], device, torch.bfloat16, dim=32, heads=4, kv_heads=2)
+    assert_accurate(
+        lambda q, k, v, s: causal_attention(q, k, v, documents, scale=0.3, window=window, softcap=softcap, sinks=s),
+        lambda q, k, v, s: formula(q, k, v, positions, window, softcap, s),
+        *qkv,
+        torch.randn(4).to(qkv[0]),
     )
 
 
@@ -67,7 +90,7 @@ def test_borders_are_wherever_the_position_does_not_go_up_by_one():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [64, 96, 128, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256, 512])
 def test_long_rows_are_accurate_and_repeat_bit_for_bit(dim):
     positions, documents, qkv = case([(700, 3, 1345)], "cuda", torch.bfloat16, dim, heads=8, kv_heads=2)
 

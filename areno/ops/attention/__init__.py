@@ -8,7 +8,7 @@ from areno.ops.attention.documents import Documents
 from areno.ops.backend import use_triton
 from areno.ops.checks import check
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 
 
 def causal_attention(
@@ -23,9 +23,10 @@ def causal_attention(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """q is [batch, length, heads, dim]; k and v have a divisor of its heads. Without `documents` each row is one.
+    """q is [batch, length, heads, dim]; k and v have a divisor of its heads, and v may have another dim.
 
-    `window` counts the token itself. `sinks` [heads] are scores that join the softmax and carry no value.
+    Without `documents` each row is one. `window` counts the token itself. `sinks` [heads] are scores that join the
+    softmax and carry no value.
     """
     check("q", q, ("batch", "length", "heads", "dim"))
     check("k", k, (*q.shape[:2], "kv_heads", q.shape[3]), dtypes=[q.dtype], device=q.device)
@@ -35,10 +36,11 @@ def causal_attention(
         check("documents", documents.starts, q.shape[:2], dtypes=[torch.int32], device=q.device)
     if q.shape[2] % k.shape[2]:
         raise ValueError(f"k: expected a number of heads that divides {q.shape[2]}, got {k.shape[2]}")
-    # On whole rows in half precision, PyTorch's own kernels (cuDNN's, on an H100) are the fastest.
+    # On whole rows in half precision, PyTorch's own kernels (cuDNN's, on an H100) are the fastest, where it has one.
     plain = documents is None and softcap is None and sinks is None and (window is None or q.shape[1] <= window)
-    unusual = dropout > 0 or v.shape != k.shape or q.shape[3] > LARGEST_HEAD
-    if not use_triton(q) or unusual or (plain and q.dtype != torch.float32):
+    widest = max(q.shape[3], v.shape[3])
+    unusual = dropout > 0 or widest > LARGEST_HEAD or not q.numel()
+    if not use_triton(q) or unusual or (plain and q.dtype != torch.float32 and widest <= 256 and v.shape == k.shape):
         return reference.causal_attention(q, k, v, documents, scale, window, softcap, sinks, dropout)
     from areno.ops.attention.kernels import CausalAttention
 

@@ -7,8 +7,9 @@ heads that share them. That is two products more than one kernel with atomic add
 import triton
 import triton.language as tl
 
-from areno.ops.attention.tiles import load_head, padded, scores, store_head, visible_keys
+from areno.ops.attention.tiles import padded, scores, visible_keys, whole_head
 from areno.ops.device import dot, narrow
+from areno.ops.heads import store_head
 from areno.ops.launch import Relaunched
 
 
@@ -17,7 +18,7 @@ from areno.ops.launch import Relaunched
 def attention_query_gradient(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STARTS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, DOUT: tl.tensor,
     DELTA: tl.tensor, DQ: tl.tensor, length: int, window: int, SCALE: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SOFTCAP: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes DELTA, laid out like LSE, for the other kernel."""
@@ -26,25 +27,25 @@ def attention_query_gradient(
     query = own + tl.arange(0, QUERIES)
     first_key, begin, clear, edge, end = visible_keys(STARTS + row.to(tl.int64) * length, query, length, window, KEYS)
 
-    q = load_head(Q, row, head, own, length, HEADS, DIM, QUERIES)
-    dout = load_head(DOUT, row, head, own, length, HEADS, DIM, QUERIES)
-    out = load_head(OUT, row, head, own, length, HEADS, DIM, QUERIES)
+    q = whole_head(Q, row, head, own, length, HEADS, DIM, QUERIES)
+    dout = whole_head(DOUT, row, head, own, length, HEADS, V_DIM, QUERIES)
+    out = whole_head(OUT, row, head, own, length, HEADS, V_DIM, QUERIES)
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
     statistic = tl.program_id(0).to(tl.int64) * padded(length) + query
     tl.store(DELTA + statistic, delta)
     lse = tl.load(LSE + statistic)
     dq = tl.zeros(q.shape, tl.float32)
     for first in range(begin, end, KEYS):
-        k = load_head(K, row, group, first, length, KV_HEADS, DIM, KEYS)
-        v = load_head(V, row, group, first, length, KV_HEADS, DIM, KEYS)
-        s, unit, slope = scores(q, k, SCALE, SOFTCAP)
+        k = whole_head(K, row, group, first, length, KV_HEADS, DIM, KEYS)
+        v = whole_head(V, row, group, first, length, KV_HEADS, V_DIM, KEYS)
+        s, unit, slope = scores(dot(q, tl.trans(k)), SCALE, SOFTCAP)
         dp = dot(dout, tl.trans(v))
         if (first < clear) | (first >= edge):
             key = first + tl.arange(0, KEYS)[None, :]
             s = tl.where((key >= first_key[:, None]) & (key <= query[:, None]), s, -float("inf"))
         ds = tl.exp2(s * unit - lse[:, None]) * (dp - delta[:, None]) * slope
         dq = dot(narrow(ds, k.dtype), k, dq)
-    store_head(DQ, row, head, own, length, HEADS, DIM, dq * SCALE)
+    store_head(DQ, (row, head, own, 0), length, HEADS * DIM, DIM, dq * SCALE)
 
 
 @Relaunched
@@ -52,7 +53,7 @@ def attention_query_gradient(
 def attention_key_value_gradients(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, ENDS: tl.tensor, LSE: tl.tensor, DOUT: tl.tensor, DELTA: tl.tensor,
     DK: tl.tensor, DV: tl.tensor, length: int, window: int, SCALE: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SOFTCAP: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -64,16 +65,16 @@ def attention_key_value_gradients(
     begin, end = own // QUERIES * QUERIES, tl.cdiv(tl.max(past_query), QUERIES) * QUERIES
     clear, edge = tl.cdiv(tl.max(last) + 1, QUERIES) * QUERIES, tl.min(past_query) // QUERIES * QUERIES
 
-    k = load_head(K, row, group, own, length, KV_HEADS, DIM, KEYS)
-    v = load_head(V, row, group, own, length, KV_HEADS, DIM, KEYS)
-    dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
+    k = whole_head(K, row, group, own, length, KV_HEADS, DIM, KEYS)
+    v = whole_head(V, row, group, own, length, KV_HEADS, V_DIM, KEYS)
+    dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for step in range(begin // QUERIES * GROUP, end // QUERIES * GROUP):  # one loop, so one pipeline
         first, head = step // GROUP * QUERIES, group * GROUP + step % GROUP
         query = first + tl.arange(0, QUERIES)
-        q = load_head(Q, row, head, first, length, HEADS, DIM, QUERIES)
-        dout = load_head(DOUT, row, head, first, length, HEADS, DIM, QUERIES)
+        q = whole_head(Q, row, head, first, length, HEADS, DIM, QUERIES)
+        dout = whole_head(DOUT, row, head, first, length, HEADS, V_DIM, QUERIES)
         statistic = (row.to(tl.int64) * HEADS + head) * padded(length) + query
-        s, unit, slope = scores(k, q, SCALE, SOFTCAP)
+        s, unit, slope = scores(dot(k, tl.trans(q)), SCALE, SOFTCAP)
         dp = dot(v, tl.trans(dout))
         if (first < clear) | (first >= edge):
             s = tl.where((query[None, :] >= key[:, None]) & (query[None, :] < past_query[:, None]), s, -float("inf"))
@@ -81,5 +82,5 @@ def attention_key_value_gradients(
         ds = p * (dp - tl.load(DELTA + statistic)[None, :]) * slope
         dv = dot(narrow(p, q.dtype), dout, dv)
         dk = dot(narrow(ds, q.dtype), q, dk)
-    store_head(DK, row, group, own, length, KV_HEADS, DIM, dk * SCALE)
-    store_head(DV, row, group, own, length, KV_HEADS, DIM, dv)
+    store_head(DK, (row, group, own, 0), length, KV_HEADS * DIM, DIM, dk * SCALE)
+    store_head(DV, (row, group, own, 0), length, KV_HEADS * V_DIM, V_DIM, dv)

@@ -7,8 +7,9 @@ queries see, so a packed row costs the sum of its documents' squared lengths. On
 import triton
 import triton.language as tl
 
-from areno.ops.attention.tiles import load_head, padded, scores, store_head, visible_keys
+from areno.ops.attention.tiles import padded, scores, visible_keys, whole_head
 from areno.ops.device import LOG2_E, dot, narrow
+from areno.ops.heads import load_head, store_head
 from areno.ops.launch import Relaunched
 
 
@@ -17,30 +18,31 @@ from areno.ops.launch import Relaunched
 def attention_forward(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STARTS: tl.tensor, SINKS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor,
     length: int, window: int, SCALE: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SOFTCAP: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
+    COLUMNS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """LSE is [batch, heads, length padded to whole tiles], in base 2."""
+    """LSE is [batch, heads, length padded to whole tiles], in base 2. A program gives COLUMNS of the output."""
     head, row, tiles = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, tl.num_programs(1)
-    group = head // (HEADS // KV_HEADS)
+    group, start = head // (HEADS // KV_HEADS), tl.program_id(2) * COLUMNS
     own = (tiles - 1 - tl.program_id(1)) * QUERIES  # the longest programs start first
     query = own + tl.arange(0, QUERIES)
     first_key, begin, clear, edge, end = visible_keys(STARTS + row.to(tl.int64) * length, query, length, window, KEYS)
 
-    q = load_head(Q, row, head, own, length, HEADS, DIM, QUERIES)
-    out = tl.zeros(q.shape, tl.float32)
+    q = whole_head(Q, row, head, own, length, HEADS, DIM, QUERIES)
+    out = tl.zeros((QUERIES, COLUMNS), tl.float32)
     top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     if SINKS is not None:  # one more key, with a learnt score and no value
         top, total = total + tl.load(SINKS + head).to(tl.float32) * LOG2_E, total + 1
     for first in range(begin, end, KEYS):
-        s, unit, _ = scores(q, load_head(K, row, group, first, length, KV_HEADS, DIM, KEYS), SCALE, SOFTCAP)
+        k = whole_head(K, row, group, first, length, KV_HEADS, DIM, KEYS)
+        s, unit, _ = scores(dot(q, tl.trans(k)), SCALE, SOFTCAP)
         if (first < clear) | (first >= edge):
             key = first + tl.arange(0, KEYS)[None, :]
             s = tl.where((key >= first_key[:, None]) & (key <= query[:, None]), s, -float("inf"))
         new_top = tl.maximum(top, tl.max(s, 1) * unit)
         p, decay = tl.exp2(s * unit - new_top[:, None]), tl.exp2(top - new_top)
-        v = load_head(V, row, group, first, length, KV_HEADS, DIM, KEYS)
+        v = load_head(V, (row, group, first, start), length, KV_HEADS * V_DIM, V_DIM, KEYS, COLUMNS)
         out = dot(narrow(p, v.dtype), v, out * decay[:, None])
         top, total = new_top, total * decay + tl.sum(p, 1)
-    store_head(OUT, row, head, own, length, HEADS, DIM, out / total[:, None])
-    tl.store(LSE + tl.program_id(0).to(tl.int64) * padded(length) + query, top + tl.log2(total))
+    store_head(OUT, (row, head, own, start), length, HEADS * V_DIM, V_DIM, out / total[:, None])
+    tl.store(LSE + tl.program_id(0).to(tl.int64) * padded(length) + query, top + tl.log2(total), start == 0)

@@ -9,29 +9,43 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.attention.backward import attention_key_value_gradients, attention_query_gradient
 from areno.ops.attention.forward import attention_forward
-from areno.ops.attention.tiles import LARGEST_TILE, in_tiles
-from areno.ops.backend import ceil_div, has_large_shared_memory, power_of_two
+from areno.ops.attention.tiles import LARGEST_TILE
+from areno.ops.attention.wide import wide_backward
+from areno.ops.backend import ceil_div, has_large_shared_memory
+from areno.ops.heads import in_tiles, tile_width
 
-# Bytes in a head -> (queries, keys, warps, stages) of the forward, the query gradient and the key-value gradients.
+WIDE = 128
+"""Above it a head takes the backward pass of wide.py."""
+MOST_COLUMNS = 256
+"""Of the output, in one program of the forward pass. Wider values are shared between two, and both find the scores."""
+
+# Head size -> (queries, keys, warps, stages) of the forward, the query gradient and the key-value gradients.
 LARGE_TILES = {
-    128: ((64, 128, 4, 2), (64, 64, 4, 2), (128, 64, 4, 2)),
-    256: ((64, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 2)),
+    64: ((64, 128, 4, 2), (64, 64, 4, 2), (128, 64, 4, 2)),
+    128: ((64, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 2)),
+    256: ((128, 64, 8, 2),),
+    512: ((128, 32, 8, 2),),
 }
 SMALL_TILES = {
-    128: ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
-    256: ((64, 32, 4, 3), (64, 32, 4, 2), (32, 64, 8, 2)),
-    512: ((64, 32, 8, 2), (32, 32, 4, 1), (16, 32, 8, 2)),
-    1024: ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+    64: ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
+    128: ((64, 32, 4, 3), (64, 32, 4, 2), (32, 64, 8, 2)),
+    256: ((64, 32, 4, 2),),
+    512: ((64, 16, 4, 2),),
+}
+FLOAT32_TILES = {  # whose products run in registers, not on the tensor cores
+    **dict.fromkeys((64, 128), ((64, 32, 8, 2), (32, 32, 4, 1), (16, 32, 8, 2))),
+    **dict.fromkeys((256, 512), ((16, 16, 4, 1),)),
 }
 
 
-def _tiles(q: Tensor) -> list[dict[str, int]]:
-    size = max(power_of_two(q.shape[-1]) * 2, 128)
-    if q.dtype == torch.float32:  # whose products run in registers, not on the tensor cores
-        tiles = SMALL_TILES[512 if size <= 256 else 1024]
-    else:
-        tiles = LARGE_TILES[size] if size in LARGE_TILES and has_large_shared_memory(q) else SMALL_TILES[size]
+def _tiles(q: Tensor, v: Tensor) -> list[dict[str, int]]:
+    table = FLOAT32_TILES if q.dtype == torch.float32 else LARGE_TILES if has_large_shared_memory(q) else SMALL_TILES
+    tiles = table[tile_width(max(q.shape[3], v.shape[3], 64))]
     return [{"QUERIES": t[0], "KEYS": t[1], "num_warps": t[2], "num_stages": t[3]} for t in tiles]
+
+
+def _whole_heads(x: Tensor, tokens: int) -> Any:
+    return in_tiles(x, tokens, tile_width(x.shape[3]))
 
 
 class CausalAttention(torch.autograd.Function):
@@ -41,13 +55,14 @@ class CausalAttention(torch.autograd.Function):
         scale: float, window: int | None, softcap: float | None,
     ) -> Tensor:  # fmt: skip
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        batch, length, heads, dim = q.shape
+        (batch, length, heads, dim), (kv_heads, v_dim) = q.shape, v.shape[2:]
         padded = ceil_div(length, LARGEST_TILE.value) * LARGEST_TILE.value
-        out, lse = torch.empty_like(q), q.new_empty(batch, heads, padded, dtype=torch.float32)
-        ctx.sizes, tile = (length, window or length, scale, heads, k.shape[2], dim, softcap), _tiles(q)[0]
-        grid = (batch * heads, padded // tile["QUERIES"])
-        keys, values = in_tiles(k, tile["KEYS"]), in_tiles(v, tile["KEYS"])
-        attention_forward[grid](q, keys, values, starts, sinks, out, lse, *ctx.sizes, **tile)
+        out, lse = q.new_empty(batch, length, heads, v_dim), q.new_empty(batch, heads, padded, dtype=torch.float32)
+        ctx.sizes = (length, window or length, scale, heads, kv_heads, dim, v_dim, softcap)
+        tile, columns = _tiles(q, v)[0], min(tile_width(v_dim), MOST_COLUMNS)
+        grid = (batch * heads, padded // tile["QUERIES"], ceil_div(v_dim, columns))
+        keys, values = _whole_heads(k, tile["KEYS"]), in_tiles(v, tile["KEYS"], columns)
+        attention_forward[grid](q, keys, values, starts, sinks, out, lse, *ctx.sizes, columns, **tile)
         ctx.save_for_backward(q, k, v, sinks, starts, ends, out, lse)
         return out
 
@@ -55,17 +70,30 @@ class CausalAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, starts, ends, out, lse = ctx.saved_tensors
-        batch, length, heads, _ = q.shape
-        dq, dk, dv, delta = (torch.empty_like(x) for x in (q, k, v, lse))
-        dout, (_, query_tile, key_tile) = dout.contiguous(), _tiles(q)
-        keys, values = in_tiles(k, query_tile["KEYS"]), in_tiles(v, query_tile["KEYS"])
-        grid = (batch * heads, lse.shape[2] // query_tile["QUERIES"])
-        attention_query_gradient[grid](q, keys, values, starts, out, lse, dout, delta, dq, *ctx.sizes, **query_tile)
-        queries, upstream = in_tiles(q, key_tile["QUERIES"]), in_tiles(dout, key_tile["QUERIES"])
-        grid = (batch * k.shape[2], ceil_div(length, key_tile["KEYS"]))
-        attention_key_value_gradients[grid](queries, k, v, ends, lse, upstream, delta, dk, dv, *ctx.sizes, **key_tile)
+        length, window, scale, *_, dim, v_dim, softcap = ctx.sizes
+        tensors = q, k, v, starts, ends, out, lse, dout.contiguous()
+        if max(dim, v_dim) > WIDE:
+            dq, dk, dv, delta = wide_backward(*tensors, window, scale, softcap)
+        else:
+            dq, dk, dv, delta = _backward(*tensors, ctx.sizes)
         dsinks = None
         if ctx.needs_input_grad[3]:
             share = torch.exp(sinks[:, None] - lse[..., :length] * math.log(2))
             dsinks = -(share * delta[..., :length]).sum((0, 2)).to(sinks.dtype)
         return dq, dk, dv, dsinks, None, None, None, None, None
+
+
+def _backward(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, out: Tensor, lse: Tensor, dout: Tensor,
+    sizes: tuple[Any, ...],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """(dq, dk, dv, delta)"""
+    (batch, length, heads, _), (_, query_tile, key_tile) = q.shape, _tiles(q, v)
+    dq, dk, dv, delta = (torch.empty_like(x) for x in (q, k, v, lse))
+    keys, values = _whole_heads(k, query_tile["KEYS"]), _whole_heads(v, query_tile["KEYS"])
+    grid = (batch * heads, lse.shape[2] // query_tile["QUERIES"])
+    attention_query_gradient[grid](q, keys, values, starts, out, lse, dout, delta, dq, *sizes, **query_tile)
+    queries, upstream = _whole_heads(q, key_tile["QUERIES"]), _whole_heads(dout, key_tile["QUERIES"])
+    grid = (batch * k.shape[2], ceil_div(length, key_tile["KEYS"]))
+    attention_key_value_gradients[grid](queries, k, v, ends, lse, upstream, delta, dk, dv, *sizes, **key_tile)
+    return dq, dk, dv, delta
