@@ -25,18 +25,21 @@ def test_the_tables_take_gradients_too(backend, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-def test_heads_are_split_normalised_and_rotated(dtype, backend, device):
-    cos, sin = torch.randn(2, 70, 24, device=device, dtype=dtype)
+@pytest.mark.parametrize(("rotated", "gated", "values"), [(24, False, False), (6, True, False), (24, False, True)])
+def test_heads_are_split_normalised_and_rotated(rotated, gated, values, dtype, backend, device):
+    cos, sin = torch.randn(2, 70, rotated, device=device, dtype=dtype)
 
     def normalised(x, weight):
         return x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt() * (1 + weight)
 
     def apart(qkv, wq, wk):
         q, k, v = qkv.split([4, 2, 2], -2)
-        return formula(normalised(q, wq), cos, sin), formula(normalised(k, wk), cos, sin), v * 1
+        q, *gate = q.unflatten(-2, (2, 2)).unbind(-2) if gated else [q]
+        q, k = formula(normalised(q, wq), cos, sin), formula(normalised(k, wk), cos, sin)
+        return q, k, normalised(v, 0) if values else v * 1, *(x * 1 for x in gate)
 
     assert_accurate(
-        lambda qkv, wq, wk: split_and_rope(qkv, cos, sin, 2, HeadNorm(wq, wk, 1e-3, 1.0)),
+        lambda qkv, wq, wk: split_and_rope(qkv, cos, sin, 2, HeadNorm(wq, wk, 1e-3, 1.0, values), gated)[: 3 + gated],
         apart,
         torch.randn(1, 70, 8, 24, device=device, dtype=dtype),
         *torch.randn(2, 24, device=device, dtype=dtype),

@@ -19,11 +19,15 @@ class Documents(NamedTuple):
     @classmethod
     def from_positions(cls, position_ids: Tensor) -> "Documents":
         """A document starts wherever the position does not go up by one, which is transformers' rule."""
-        return cls.from_changes(position_ids.diff(prepend=position_ids[:, :1] - 1) != 1)
+        return cls._from_changes(position_ids.diff(prepend=position_ids[:, :1] - 1) != 1)
 
     @classmethod
-    def from_changes(cls, changes: Tensor) -> "Documents":
-        """From [batch, length] that is true at the first token of each document but a row's first."""
+    def from_seq_idx(cls, seq_idx: Tensor) -> "Documents":
+        """A document starts wherever the number changes."""
+        return cls._from_changes(seq_idx.diff(prepend=seq_idx[:, :1]) != 0)
+
+    @classmethod
+    def _from_changes(cls, changes: Tensor) -> "Documents":
         seq_idx = changes.cumsum(-1, dtype=torch.int32).contiguous()
         starts = torch.searchsorted(seq_idx, seq_idx, out_int32=True)
         return cls(seq_idx, starts, torch.searchsorted(seq_idx, seq_idx, out_int32=True, right=True))

@@ -152,6 +152,6 @@ def fused_delta_rule(
 ) -> tuple[Tensor, Any]:  # fmt: skip
     """Float16 is widened first. The updates shrink with beta, and their gradients too, which its range cannot follow."""
     wide = (x.float() if x.dtype == torch.float16 else x for x in (q, k, v))
-    starts = None if seq_idx is None else Documents.from_changes(seq_idx.diff(prepend=seq_idx[:, :1]) != 0).starts
+    starts = None if seq_idx is None else Documents.from_seq_idx(seq_idx).starts
     o, final = FusedDeltaRule.apply(starts, options, return_final, *wide, g, beta, initial)
     return o.to(v.dtype), final

@@ -1,4 +1,4 @@
-"""The gated RMS norm after Mamba-2's scan."""
+"""The gated RMS norm after Mamba-2's scan and the delta rule."""
 
 from torch import Tensor
 
@@ -27,7 +27,11 @@ def gated_rms_norm(
     check("weight", weight, x.shape[-1:], device=x.device)
     if group_size is not None and (group_size < 1 or x.shape[-1] % group_size):
         raise ValueError(f"group_size: expected a divisor of the width {x.shape[-1]}, got {group_size}")
-    norm = Norm(eps, group_size or max(x.shape[-1], 1), norm_before_gate)
+    return apply_gated_norm(x, gate, weight, Norm(eps, group_size or max(x.shape[-1], 1), norm_before_gate))
+
+
+def apply_gated_norm(x: Tensor, gate: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
+    """The same for the layers, with either kind of gate. The weight may be one group long, and serve them all."""
     if not use_triton(x) or x.numel() == 0:
         return reference.gated_rms_norm(x, gate, weight, norm)
     from areno.ops.gated_norm.kernels import GatedNorm

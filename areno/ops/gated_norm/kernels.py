@@ -1,4 +1,4 @@
-"""y = norm(x · silu(gate)) · weight, or norm(x) · weight · silu(gate), where the norm acts on groups of columns.
+"""y = norm(x · f(gate)) · weight, or norm(x) · weight · f(gate), where the norm acts on groups of columns.
 
 x and gate are [rows, width], and a program holds one group of a few rows. The backward finds the RMS again. For the
 weight's gradient a fixed number of programs share the rows, and their sums are added in a fixed order.
@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from areno.ops.activation.formulas import value_and_slope
 from areno.ops.backend import ceil_div, dense, power_of_two, rows_of
-from areno.ops.device import sigmoid, store
+from areno.ops.device import store
 from areno.ops.gated_norm.reference import Norm
 from areno.ops.launch import Relaunched
 
@@ -25,7 +26,7 @@ TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
 def _gated_norm_kernel(
     x: tl.tensor, gate: tl.tensor, weight: tl.tensor, y: tl.tensor, rows: int, EPS: tl.constexpr,
     WIDTH: tl.constexpr, X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, BEFORE_GATE: tl.constexpr,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    GATE: tl.constexpr, WEIGHTS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * GROUP + tl.arange(0, COLUMNS)[None, :]
@@ -33,11 +34,11 @@ def _gated_norm_kernel(
     inside = (row < rows) & in_group
     value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
     z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
-    out = value * z * sigmoid(z)
+    out = value * value_and_slope(z, GATE)[0]
     if weight is not None:
         normed = value if BEFORE_GATE else out
         out *= tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + EPS)
-        out *= tl.load(weight + column, in_group, 0.0).to(tl.float32)
+        out *= tl.load(weight + (tl.program_id(1) * GROUP % WEIGHTS + tl.arange(0, COLUMNS)[None, :]), in_group, 0.0).to(tl.float32)
     store(y + row * WIDTH + column, out, inside)
 
 
@@ -48,7 +49,7 @@ def _gated_norm_backward_kernel(
     dx: tl.tensor, d_gate: tl.tensor, sums: tl.tensor, rows: int, EPS: tl.constexpr,
     WIDTH: tl.constexpr, X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr,
     DY_STRIDE: tl.constexpr, D_GATE_STRIDE: tl.constexpr, BEFORE_GATE: tl.constexpr,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    GATE: tl.constexpr, WEIGHTS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.program_id(1) * GROUP + tl.arange(0, COLUMNS)[None, :]
     in_group = (tl.arange(0, COLUMNS)[None, :] < GROUP) & (column < WIDTH)
@@ -59,8 +60,7 @@ def _gated_norm_backward_kernel(
         value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
         z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
         d_product = tl.load(dy + row * DY_STRIDE + column, inside, 0.0).to(tl.float32)
-        s = sigmoid(z)
-        opening = z * s
+        opening, slope = value_and_slope(z, GATE)
 
         # In either order y = product · scale · weight. The orders differ only in whose RMS gives the scale.
         d_value = 0.0
@@ -69,23 +69,24 @@ def _gated_norm_backward_kernel(
             normed = value if BEFORE_GATE else product
             scale = tl.where(row < rows, tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + EPS), 0.0)
             d_weight += d_product * product * scale
-            d_product *= scale * tl.load(weight + column, in_group, 0.0).to(tl.float32)
+            d_product *= scale * tl.load(weight + (tl.program_id(1) * GROUP % WEIGHTS + tl.arange(0, COLUMNS)[None, :]), in_group, 0.0).to(tl.float32)
             d_normed = -normed * (scale * scale * tl.sum(d_product * product, 1, keep_dims=True) / GROUP)
             if BEFORE_GATE:
                 d_value = d_normed
             else:
                 d_product += d_normed
         store(dx + row * WIDTH + column, d_product * opening + d_value, inside)
-        store(d_gate + row * D_GATE_STRIDE + column, d_product * value * (s + opening * (1 - s)), inside)
+        store(d_gate + row * D_GATE_STRIDE + column, d_product * value * slope, inside)
     if sums is not None:
         tl.store(sums + tl.program_id(0) * WIDTH + column, tl.sum(d_weight, 0, keep_dims=True), in_group)
 
 
-def _tile(weight: Tensor | None, norm: Norm) -> dict[str, int]:
+def _tile(weight: Tensor | None, norm: Norm) -> dict[str, Any]:
     group = min(norm.group_size, 512) if weight is None else norm.group_size
     columns = power_of_two(group)
     rows = max(TILE // columns, 1)
-    return {"GROUP": group, "ROWS": rows, "COLUMNS": columns, "num_warps": min(rows * columns // PER_WARP, 16)}
+    form = {"GATE": norm.gate, "WEIGHTS": 0 if weight is None else len(weight)}
+    return form | {"GROUP": group, "ROWS": rows, "COLUMNS": columns, "num_warps": min(rows * columns // PER_WARP, 16)}
 
 
 def forward(x: Tensor, gate: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
@@ -111,7 +112,7 @@ def backward(
         x, gate, weight, dy, dx, d_gate, sums, rows, norm.eps,
         width, x.stride(0), gate.stride(0), dy.stride(0), rows_of(d_gate).stride(0), norm.before_gate, **tile,
     )  # fmt: skip
-    return dx, None if sums is None else sums.sum(0)
+    return dx, None if sums is None else sums.view(-1, tile["WEIGHTS"]).sum(0)
 
 
 class GatedNorm(torch.autograd.Function):

@@ -5,7 +5,7 @@ from torch import Tensor
 from areno.ops.backend import use_triton
 from areno.ops.checks import check
 from areno.ops.rotary import reference
-from areno.ops.rotary.reference import HeadNorm
+from areno.ops.rotary.reference import HeadNorm, Heads
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -14,19 +14,22 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     x is [..., heads, dim]. cos and sin are [..., rotated], as transformers' rotary modules give them, and broadcast
     over the leading dimensions of x.
     """
-    return split_and_rope(x, cos, sin, kv_heads=0)[0]
+    return split_and_rope(x, cos, sin, kv_heads=0).q
 
 
 def split_and_rope(
-    qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, norm: HeadNorm | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v from [..., heads + 2 kv_heads, dim], with q and k normalised by `norm` and then rotated."""
+    qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, norm: HeadNorm | None = None, gated: bool = False
+) -> Heads:
+    """q, k and v from [..., heads + 2 kv_heads, dim], normalised by `norm`, and then q and k rotated.
+
+    Where it is `gated`, each query head is followed by the gate of that head's output.
+    """
     check("x", qkv, ("...", "heads", "dim"))
     check("cos", cos, ("...", "rotated"), device=qkv.device)
     check("sin", sin, cos.shape, device=qkv.device)
     rotated, dim = cos.shape[-1], qkv.shape[-1]
-    if rotated % 2 or not 0 < rotated <= dim or (norm is not None and rotated != dim):
-        raise ValueError(f"cos: expected an even last dimension up to {dim} (exactly that with a norm), got {rotated}")
+    if rotated % 2 or not 0 < rotated <= dim:
+        raise ValueError(f"cos: expected an even last dimension up to {dim}, got {rotated}")
     leading = zip(reversed(cos.shape[:-1]), reversed(qkv.shape[:-2]), strict=False)
     if cos.ndim >= qkv.ndim or any(size not in (1, wanted) for size, wanted in leading):
         raise ValueError(
@@ -34,7 +37,7 @@ def split_and_rope(
         )
     # No model learns its tables, so their gradients are left to autograd.
     if not use_triton(qkv) or cos.requires_grad or sin.requires_grad:
-        return reference.split_and_rope(qkv, cos, sin, kv_heads, norm)
+        return reference.split_and_rope(qkv, cos, sin, kv_heads, norm, gated)
     from areno.ops.rotary.kernels import SplitAndRope
 
-    return SplitAndRope.apply(qkv, cos, sin, kv_heads, *(norm or (None, None, 0.0, 0.0)))
+    return Heads(*SplitAndRope.apply(qkv, cos, sin, kv_heads, gated, *(norm or (None, None, 0.0, 0.0, False))))

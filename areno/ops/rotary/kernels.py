@@ -1,9 +1,9 @@
-"""Splits a q/k/v projection into heads, normalises those of q and k if asked, and rotates them.
+"""Splits a q/k/v projection into heads, normalises them if asked, and rotates those of q and k.
 
     [low, high, rest] -> [low cos - high sin, high cos + low sin, rest]
 
-qkv is [tokens, heads + 2 kv_heads, dim]; cos and sin are [tokens, 2 HALF]. A program takes one head of a few tokens.
-v is copied, so that attention does not keep the whole projection alive. The norm needs `rest` to be empty.
+qkv is [tokens, all heads, dim]; cos and sin are [tokens, 2 HALF]. A program takes one head of a few tokens. Values and
+gates are copied, so that attention does not keep the whole projection alive.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import ceil_div, power_of_two, rows_of
+from areno.ops.backend import ceil_div, dense, power_of_two, rows_of
 from areno.ops.device import store
 from areno.ops.launch import Relaunched
 
@@ -22,111 +22,134 @@ TILE, WARPS = 2048, 4
 
 
 @triton.jit
-def _load_halves(row: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    return tl.load(row, inside, 0.0).to(tl.float32), tl.load(row + HALF, inside, 0.0).to(tl.float32)
+def _pieces(DIM: tl.constexpr, HALF: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+    """The columns of a head's low, high and, if it has any, remaining values; and which of them exist."""
+    half = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    columns, exist = (half, HALF + half), (half < HALF, half < HALF)
+    if 2 * HALF < DIM:
+        rest = 2 * HALF + tl.arange(0, triton.next_power_of_2(DIM - 2 * HALF))[None, :]
+        columns, exist = (half, HALF + half, rest), (half < HALF, half < HALF, rest < DIM)
+    return columns, exist
 
 
 @triton.jit
-def _copy(source: tl.tensor, target: tl.tensor, live: tl.tensor, START: tl.constexpr, END: tl.constexpr) -> None:
-    if START < END:
-        column = START + tl.arange(0, triton.next_power_of_2(END - START))[None, :]
-        tl.store(target + column, tl.load(source + column, live & (column < END)), live & (column < END))
+def _load(row: tl.tensor, columns: tl.tuple, exist: tl.tuple, live: tl.tensor, other: tl.constexpr) -> tl.tuple:
+    pieces: tl.tuple = ()
+    for i in tl.static_range(len(columns)):
+        pieces += (tl.load(row + columns[i], live & exist[i], other).to(tl.float32),)
+    return pieces
+
+
+@triton.jit
+def _inner(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    total = tl.sum(a[0] * b[0] + a[1] * b[1], 1, keep_dims=True)
+    if len(a) > 2:
+        total += tl.sum(a[2] * b[2], 1, keep_dims=True)
+    return total
+
+
+@triton.jit
+def _times(a: tl.tuple, b: tl.tuple, offset: tl.constexpr, factor: tl.tensor) -> tl.tuple:
+    """a · (b + offset) · factor"""
+    pieces: tl.tuple = ()
+    for i in tl.static_range(len(a)):
+        pieces += (a[i] * (b[i] + offset) * factor,)
+    return pieces
 
 
 @Relaunched
 @triton.jit(do_not_specialize=["tokens"])
 def _rope(
-    QKV: tl.tensor, Q: tl.tensor, K: tl.tensor, V: tl.tensor, COS: tl.tensor, SIN: tl.tensor,
+    QKV: tl.tensor, Q: tl.tensor, K: tl.tensor, V: tl.tensor, GATE: tl.tensor, COS: tl.tensor, SIN: tl.tensor,
     WQ: tl.tensor, WK: tl.tensor, DQKV: tl.tensor, DW: tl.tensor,
-    tokens: int, heads: int, kv_heads: int, qkv_stride: int, EPS: tl.constexpr, OFFSET: tl.constexpr,
-    DIM: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    tokens: int, heads: int, kv_heads: int, qkv_stride: int,
+    EPS: tl.constexpr, OFFSET: tl.constexpr, NORM_VALUES: tl.constexpr,
+    DIM: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes Q, K and V. Where DQKV is given they hold gradients instead, and DQKV and DW are written."""
-    all_heads = heads + 2 * kv_heads
+    """Writes Q, K, V and GATE. Where DQKV is given they hold gradients instead, and DQKV and DW are written."""
+    first_key = heads if GATE is None else 2 * heads
+    all_heads = first_key + 2 * kv_heads
     head = tl.program_id(0) % all_heads
     token = (tl.program_id(0) // all_heads).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    live = token < tokens
-    inside = live & (column < HALF)
-    if head < heads:
+    live, rotates = token < tokens, head < first_key + kv_heads
+    normalised = rotates | NORM_VALUES
+    if head >= first_key + kv_heads:
+        split = V + (token * kv_heads + head - first_key - kv_heads) * DIM
+    elif head >= first_key:
+        split = K + (token * kv_heads + head - first_key) * DIM
+    elif GATE is None:
         split = Q + (token * heads + head) * DIM
-    elif head < heads + kv_heads:
-        split = K + (token * kv_heads + head - heads) * DIM
     else:
-        split = V + (token * kv_heads + head - heads - kv_heads) * DIM
-    if DQKV is None:
-        source, target = QKV + token * qkv_stride + head * DIM, split
-    else:
-        source, target = split, DQKV + (token * all_heads + head) * DIM
+        split = (Q if head % 2 == 0 else GATE) + (token * heads + head // 2) * DIM
+        rotates, normalised = head % 2 == 0, head % 2 == 0
+    whole = QKV + token * qkv_stride + head * DIM if QKV is not None else None
+    source, target = (whole, split) if DQKV is None else (split, DQKV + (token * all_heads + head) * DIM)
 
-    if head >= heads + kv_heads:
-        _copy(source, target, live, 0, DIM)
-    else:
-        low, high = _load_halves(source + column, inside, HALF)
-        cos_low, cos_high = _load_halves(COS + token * (2 * HALF) + column, inside, HALF)
-        sin_low, sin_high = _load_halves(SIN + token * (2 * HALF) + column, inside, HALF)
+    columns, exist = _pieces(DIM, HALF)
+    y = _load(source, columns, exist, live, 0.0)
+    if normalised:
+        # A value head is a key head with no angle and a weight of 1.
+        cos = _load(COS + token * (2 * HALF), columns[:2], exist, live & rotates, 1.0)
+        sin = _load(SIN + token * (2 * HALF), columns[:2], exist, live & rotates, 0.0)
         if WQ is not None:
-            x_low, x_high = _load_halves(QKV + token * qkv_stride + head * DIM + column, inside, HALF)
-            scale = tl.rsqrt(tl.sum(x_low * x_low + x_high * x_high, 1, keep_dims=True) / DIM + EPS)
-            scale = tl.where(live, scale, 0.0)
-            x_low, x_high = x_low * scale, x_high * scale
-            w_low, w_high = _load_halves((WQ if head < heads else WK) + column, column < HALF, HALF)
-            w_low, w_high = w_low + OFFSET, w_high + OFFSET
+            x = y if DQKV is None else _load(whole, columns, exist, live, 0.0)
+            scale = tl.where(live, tl.rsqrt(_inner(x, x) / DIM + EPS), 0.0)
+            weight = _load(WQ if head < first_key else WK, columns, exist, rotates, 1.0 - OFFSET)
         if DQKV is None:
             if WQ is not None:
-                low, high = x_low * w_low, x_high * w_high
-            low, high = low * cos_low - high * sin_low, high * cos_high + low * sin_high
+                y = _times(x, weight, OFFSET, scale)
+            y = (y[0] * cos[0] - y[1] * sin[0], y[1] * cos[1] + y[0] * sin[1]) + y[2:]  # noqa: RUF005
         else:
-            low, high = low * cos_low + high * sin_high, high * cos_high - low * sin_low
+            y = (y[0] * cos[0] + y[1] * sin[1], y[1] * cos[1] - y[0] * sin[0]) + y[2:]  # noqa: RUF005
             if DW is not None:
-                dw = DW + tl.program_id(0).to(tl.int64) * DIM + column
-                tl.store(dw, tl.sum(low * x_low, 0, keep_dims=True), column < HALF)
-                tl.store(dw + HALF, tl.sum(high * x_high, 0, keep_dims=True), column < HALF)
+                for i in tl.static_range(len(y)):
+                    dw = tl.sum(y[i] * x[i] * scale, 0, keep_dims=True)
+                    tl.store(DW + tl.program_id(0).to(tl.int64) * DIM + columns[i], dw, exist[i])
             if WQ is not None:
-                low, high = low * w_low, high * w_high
-                along = tl.sum(low * x_low + high * x_high, 1, keep_dims=True) / DIM
-                low, high = scale * (low - x_low * along), scale * (high - x_high * along)
-        store(target + column, low, inside)
-        store(target + column + HALF, high, inside)
-        _copy(source, target, live, 2 * HALF, DIM)
+                scaled, y = _times(y, weight, OFFSET, scale), ()
+                along = _inner(scaled, x) * (scale * scale / DIM)
+                for i in tl.static_range(len(x)):
+                    y += (scaled[i] - x[i] * along,)
+    for i in tl.static_range(len(y)):
+        store(target + columns[i], y[i], live & exist[i])
 
 
 def _tile(dim: int, rotated: int) -> dict[str, int]:
-    tokens = max(TILE // power_of_two(dim), 1)
-    return {"DIM": dim, "HALF": rotated // 2, "TOKENS": tokens, "COLUMNS": power_of_two(rotated // 2)}
+    return {"DIM": dim, "HALF": rotated // 2, "TOKENS": max(TILE // power_of_two(dim), 1), "num_warps": WARPS}
 
 
 class SplitAndRope(torch.autograd.Function):
+    """Gives q, k, v and the gates, which are None unless `gated`."""
+
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int,
-        wq: Tensor | None, wk: Tensor | None, eps: float, offset: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        *leading, all_heads, dim = qkv.shape
-        heads = all_heads - 2 * kv_heads
+        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, gated: bool,
+        wq: Tensor | None, wk: Tensor | None, eps: float, offset: float, norm_values: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
+        *leading, ctx.all_heads, dim = qkv.shape
+        heads = (ctx.all_heads - 2 * kv_heads) // (2 if gated else 1)
         q, k, v = (qkv.new_empty(*leading, count, dim) for count in (heads, kv_heads, kv_heads))
+        gate = torch.empty_like(q) if gated else None
         cos, sin = (table.expand(*leading, -1).contiguous() for table in (cos, sin))
         qkv, tile = rows_of(qkv.flatten(-2)), _tile(dim, cos.shape[-1])
-        ctx.sizes = (len(qkv), heads, kv_heads, qkv.stride(0), eps, offset)
-        grid = (ceil_div(len(qkv), tile["TOKENS"]) * all_heads,)
-        _rope[grid](qkv, q, k, v, cos, sin, wq, wk, None, None, *ctx.sizes, **tile, num_warps=WARPS)
+        ctx.sizes = (len(qkv), heads, kv_heads, qkv.stride(0), eps, offset, norm_values)
+        grid = (ceil_div(len(qkv), tile["TOKENS"]) * ctx.all_heads,)
+        _rope[grid](qkv, q, k, v, gate, cos, sin, wq, wk, None, None, *ctx.sizes, **tile)
         ctx.save_for_backward(None if wq is None else qkv, cos, sin, wq, wk)
-        return q, k, v
+        return q, k, v, gate
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor, d_gate: Tensor | None) -> tuple[Tensor | None, ...]:
         qkv, cos, sin, wq, wk = ctx.saved_tensors
-        tokens, heads, kv_heads = ctx.sizes[:3]
-        all_heads, dim = heads + 2 * kv_heads, dq.shape[-1]
-        dqkv, tile = dq.new_empty(*dq.shape[:-2], all_heads, dim), _tile(dim, cos.shape[-1])
+        (tokens, _, kv_heads), dim = ctx.sizes[:3], dq.shape[-1]
+        dqkv, tile = dq.new_empty(*dq.shape[:-2], ctx.all_heads, dim), _tile(dim, cos.shape[-1])
         blocks = ceil_div(tokens, tile["TOKENS"])
-        dw = dq.new_empty(blocks, all_heads, dim, dtype=torch.float32) if any(ctx.needs_input_grad[4:6]) else None
-        _rope[(blocks * all_heads,)](
-            qkv, dq.contiguous(), dk.contiguous(), dv.contiguous(), cos, sin, wq, wk, dqkv, dw,
-            *ctx.sizes, **tile, num_warps=WARPS,
-        )  # fmt: skip
-        if dw is None:
-            return dqkv, None, None, None, None, None, None, None
-        dwq, dwk = dw[:, :heads].sum((0, 1)), dw[:, heads : heads + kv_heads].sum((0, 1))
-        return dqkv, None, None, None, dwq.to(wq.dtype), dwk.to(wk.dtype), None, None
+        dw = dq.new_zeros(blocks, ctx.all_heads, dim, dtype=torch.float32) if any(ctx.needs_input_grad[5:7]) else None
+        _rope[(blocks * ctx.all_heads,)](
+            qkv, *map(dense, (dq, dk, dv, d_gate)), cos, sin, wq, wk, dqkv, dw, *ctx.sizes, **tile
+        )
+        dwq = dwk = None
+        if dw is not None:
+            dwq, dwk, _ = (x.sum((0, 1)) for x in dw.split([ctx.all_heads - 2 * kv_heads, kv_heads, kv_heads], 1))
+        return dqkv, None, None, None, None, dwq, dwk, None, None, None

@@ -16,6 +16,22 @@ class HeadNorm(NamedTuple):
     key: Tensor
     eps: float
     offset: float
+    values: bool = False
+    """Whether each value head is normalised too, without a weight."""
+
+
+class Heads(NamedTuple):
+    """Each is [..., heads, dim]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor | None
+
+
+def split_heads(qkv: Tensor, kv_heads: int, gated: bool) -> Heads:
+    q, k, v = qkv.split([qkv.shape[-2] - 2 * kv_heads, kv_heads, kv_heads], -2)
+    return Heads(q[..., ::2, :], k, v, q[..., 1::2, :]) if gated else Heads(q, k, v, None)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -26,9 +42,10 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def split_and_rope(
-    qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, norm: HeadNorm | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = qkv.split([qkv.shape[-2] - 2 * kv_heads, kv_heads, kv_heads], -2)
+    qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, norm: HeadNorm | None, gated: bool
+) -> Heads:
+    q, k, v, gate = split_heads(qkv, kv_heads, gated)
     if norm is not None:
-        q, k = rms_norm(widen(q), norm.query, *norm[2:]), rms_norm(widen(k), norm.key, *norm[2:])
-    return rope(q, cos, sin).to(v.dtype), rope(k, cos, sin).to(v.dtype), v
+        q, k = (rms_norm(widen(x), weight, norm.eps, norm.offset) for x, weight in ((q, norm.query), (k, norm.key)))
+        v = rms_norm(v, v.new_ones(()), norm.eps, 0.0) if norm.values else v
+    return Heads(rope(q, cos, sin).to(v.dtype), rope(k, cos, sin).to(v.dtype), v, gate)

@@ -1,0 +1,103 @@
+"""The Gated DeltaNet mixer: the linear attention of Qwen3-Next, Qwen3.5 and Qwen 4."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from areno.layers.backbone import by_name
+from areno.layers.linear import join, project
+from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock
+from areno.ops.attention.documents import Documents
+from areno.ops.backend import use_triton, widen
+from areno.ops.convolution import causal_conv1d
+from areno.ops.delta_rule import LARGEST_HEAD, gated_delta_rule
+from areno.ops.delta_rule.layout import Layout
+from areno.ops.gated_norm import apply_gated_norm
+from areno.ops.gated_norm.reference import GATES, Norm
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet(Role):
+    """out_proj(norm(rule(conv(q, k, v), g(a), σ(b))) · gate(z)), where one product gives q, k, v, z, b and a.
+
+    The convolution and the rule both stop at document borders.
+    """
+
+    name = "Gated DeltaNet mixer"
+
+    projections: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+    by_key_head: bool = False
+    """Whether they give [q, k, v, z] and [b, a] for one key head after another, as in Qwen3-Next."""
+
+    def objection(self, module: Any) -> str | None:
+        if module.activation != "silu" or module.conv1d.bias is not None:
+            return "there is no kernel for its convolution"
+        if module.norm.activation not in GATES:
+            return f"there is no kernel for a norm gated by {module.norm.activation}"
+        return "its convolution is offloaded" if has_foreign_forward(module.conv1d) else None
+
+    def caveat(self, module: Any) -> str | None:
+        widest = max(module.head_k_dim, module.head_v_dim)
+        return f"heads of {widest} take the PyTorch path; the kernels stop at {LARGEST_HEAD}" if widest > LARGEST_HEAD else None
+
+    def prepare(self, module: Any) -> None:
+        join(*[getattr(module, name) for name in self.projections])
+
+    def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        kwargs = by_name(module, args, kwargs) if len(args) > 1 else kwargs
+        hidden = args[0] if len(args) == 1 else kwargs.pop("hidden_states")
+        if has_cache(kwargs):
+            return stock(module)(hidden, **kwargs)
+        documents = kwargs.get("documents")
+        if documents is None and kwargs.get("seq_idx") is not None:
+            documents = Documents.from_seq_idx(kwargs["seq_idx"])
+        if (mask := kwargs.get("attention_mask")) is not None:
+            hidden = hidden * mask[..., None].bool()
+
+        layout = Layout(module.num_k_heads, module.head_k_dim, module.num_v_heads, module.head_v_dim)
+        projected = project(hidden, *[getattr(module, name) for name in self.projections])
+        if self.by_key_head:
+            projected = _regrouped(projected, layout)
+        return project(_mix(module, projected, layout, documents), module.out_proj)
+
+
+def _regrouped(projected: Tensor, layout: Layout) -> Tensor:
+    group = layout.h // layout.hk
+    qkvz, ba = (x.unflatten(2, (layout.hk, -1)) for x in projected.split([projected.shape[2] - 2 * layout.h, 2 * layout.h], 2))
+    parts = *qkvz.split([layout.dk, layout.dk, group * layout.dv, group * layout.dv], 3), *ba.split(group, 3)
+    return torch.cat([part.flatten(2) for part in parts], 2)
+
+
+@torch.compiler.disable
+def _mix(module: Any, projected: Tensor, layout: Layout, documents: Documents | None) -> Tensor:
+    """What lies between the projections. `torch.compile` cannot trace its writes to slices, and has nothing to fuse."""
+    norm = Norm(module.norm.variance_epsilon, layout.dv, before_gate=True, gate=module.norm.activation)
+    taps, plain_norm = module.conv1d.weight[:, 0], can_bypass(module.norm) and next(module.norm.children(), None) is None
+    # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
+    fits = max(layout.dk, layout.dv) <= LARGEST_HEAD and projected.shape[1] > 1 and projected.numel() > 0
+    if use_triton(projected) and fits and plain_norm and projected.dtype != torch.float16:
+        from areno.ops.delta_rule.mixer import FusedMixer
+
+        return FusedMixer.apply(projected, taps, module.A_log, module.dt_bias, module.norm.weight, documents, layout, norm)
+
+    qkv, z, b, a = layout.split(projected)
+    seq_idx = None if documents is None else documents.seq_idx
+    g = -widen(module.A_log).exp() * F.softplus(widen(a) + module.dt_bias)
+    q, k, v = layout.heads(causal_conv1d(qkv, taps, seq_idx=seq_idx))
+    o = gated_delta_rule(q, k, v, g, widen(b).sigmoid(), normalize_qk=True, seq_idx=seq_idx)
+    if plain_norm:
+        return apply_gated_norm(o.flatten(2), z, module.norm.weight, norm)
+    return module.norm(o.reshape(-1, layout.dv), z.reshape(-1, layout.dv)).view(z.shape)
+
+
+def redraw_mixers(model: nn.Module) -> None:
+    """For a plugin's tiny model. Fresh heads forget within a token or two, which would hide a fault in the state."""
+    for module in model.modules():
+        if isinstance(getattr(module, "A_log", None), Tensor):
+            mixer: Any = module
+            with torch.no_grad():
+                mixer.dt_bias.uniform_(-4, 0)
+                mixer.A_log.uniform_(-2, 0)

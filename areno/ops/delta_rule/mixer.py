@@ -1,0 +1,59 @@
+"""All of a Gated DeltaNet mixer between its two projections, as one node of the graph: convolution, rule, gated norm.
+
+The kernels are those of the three public ops. Joined, they read slices of the projection and write their gradients
+straight into slices of its gradient. The convolution's output is the largest tensor and the cheapest to find, so the
+backward pass finds it again instead of keeping it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from areno.ops.attention.documents import Documents
+from areno.ops.backend import dense
+from areno.ops.convolution import kernels as convolution
+from areno.ops.delta_rule import fused, gates
+from areno.ops.delta_rule.fused import Chunks, Operands
+from areno.ops.delta_rule.layout import Layout
+from areno.ops.delta_rule.reference import Options
+from areno.ops.gated_norm import kernels as gated_norm
+from areno.ops.gated_norm.reference import Norm
+
+
+class FusedMixer(torch.autograd.Function):
+    """`taps` is the convolution's weight, [channels, width]. `weight` is the norm's, [dv], the same for every head."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, projected: Tensor, taps: Tensor, A_log: Tensor, dt_bias: Tensor, weight: Tensor,
+        documents: Documents | None, layout: Layout, norm: Norm,
+    ) -> Tensor:  # fmt: skip
+        projected, taps, A_log, dt_bias, weight = map(dense, (projected, taps, A_log, dt_bias, weight))
+        seq_idx, starts = (None, None) if documents is None else (documents.seq_idx, documents.starts)
+        raw, z, b, a = layout.split(projected)
+        g, beta = gates.forward(b, a, A_log, dt_bias)
+        given = Operands(*layout.heads(convolution.forward(raw, taps, None, seq_idx, silu=True)), g, beta)
+        o, chunks = fused.forward(ctx, given, starts, Options(layout.dk**-0.5, normalize_qk=True), None)
+        ctx.save_for_backward(projected, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks)
+        ctx.layout, ctx.norm = layout, norm
+        return gated_norm.forward(o.flatten(2), z, weight, norm)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        projected, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks = ctx.saved_tensors
+        layout, wanted, d_projected = ctx.layout, ctx.needs_input_grad, torch.empty_like(projected)
+        (raw, z, _, a), (d_raw, dz, db, da) = layout.split(projected), layout.split(d_projected)
+
+        do, d_weight = gated_norm.backward(o.flatten(2), z, weight, ctx.norm, upstream, dz, wanted[4])
+        qkv = convolution.forward(raw, taps, None, seq_idx, silu=True)
+        d_qkv = torch.empty_like(qkv)
+        given, into = Operands(*layout.heads(qkv), g, beta), Operands(*layout.heads(d_qkv))
+        d = fused.backward(ctx, given, starts, Chunks(*chunks), do.view(o.shape), None, into)
+        d_taps, _ = convolution.backward(raw, taps, None, seq_idx, True, d_qkv, d_raw, wanted[1])
+        gates.backward(a, A_log, dt_bias, beta, d.g, d.beta, db, da)
+        dA_log = (d.g * g).sum((0, 1)) if wanted[2] else None
+        d_bias = da.sum((0, 1), dtype=torch.float32) if wanted[3] else None
+        return d_projected, d_taps, dA_log, d_bias, d_weight, None, None, None
