@@ -31,16 +31,18 @@ class Patch:
         self.capturable: bool = plugin is not None and plugin.capturable and each and not plan.skipped
         """Whether a training step can be captured in a CUDA graph."""
         self._modules = [model.get_submodule(path) for path in plan.roles]
+        self._caveats = [(role.name, role.caveat(model.get_submodule(path))) for path, role in plan.roles.items()]
 
     def undo(self) -> None:
         """Gives every module its own forward back."""
         for module in self._modules:
             if role_of(module) is not None:
                 del module.forward
-        self.patched, self._modules, self.capturable = {}, [], False
+        self.patched, self._modules, self._caveats, self.capturable = {}, [], [], False
 
     def __str__(self) -> str:
         lines = [f"fused    {count:4} x {role}" for role, count in Counter(self.patched.values()).items()]
+        lines += [f"slow     {count:4} x {role}: {why}" for (role, why), count in Counter(self._caveats).items() if why]
         for reason, count in Counter(self.skipped.values()).items():
             first = next(path for path in self.skipped if self.skipped[path] == reason) or "the model"
             lines.append(f"skipped  {count:4} x {first}{' and its like' if count > 1 else ''}: {reason}")

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from areno import compat
@@ -15,8 +14,9 @@ from areno.layers.norm import epsilon, fusable_norm
 from areno.layers.role import Role, has_cache, stock
 from areno.ops.attention import LARGEST_HEAD, causal_attention
 from areno.ops.attention.documents import Documents
-from areno.ops.rotary import split_and_rope
-from areno.ops.rotary.reference import HeadNorm
+from areno.ops.gated_norm import Norm, apply_gated_norm
+from areno.ops.rotary import rope, split_and_rope
+from areno.ops.rotary.reference import HeadNorm, Heads, split_heads
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,15 @@ class Attention(Role):
     def objection(self, module: Any) -> str | None:
         return None if getattr(module, "is_causal", True) else "it is not causal"
 
+    def caveat(self, module: Any) -> str | None:
+        dim = getattr(module, "head_dim", 0)
+        return (
+            f"heads of {dim} take the PyTorch path; the kernels stop at {LARGEST_HEAD}" if dim > LARGEST_HEAD else None
+        )
+
     def capturable(self, module: Any) -> bool:
         """Where our kernels do not serve, attention goes document by document, and the host must know the borders."""
-        return not getattr(module, "attention_dropout", 0) and getattr(module, "head_dim", 0) <= LARGEST_HEAD
+        return not getattr(module, "attention_dropout", 0) and self.caveat(module) is None
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         if "documents" not in kwargs:
@@ -57,9 +63,14 @@ class RotaryAttention(Attention):
     """Where it keeps the soft cap of its scores."""
     rotates: str | None = None
     """Where it says whether this layer rotates at all."""
+    output_gate: bool = False
+    """Whether the query's projection follows each head with a gate, whose sigmoid scales that head's output."""
+
+    def projections(self, module: Any) -> list[nn.Module]:
+        return [getattr(module, name) for name in self.qkv]
 
     def prepare(self, module: Any) -> None:
-        join(*[getattr(module, name) for name in self.qkv])
+        join(*self.projections(module))
 
     def forward(  # type: ignore[override]
         self, module: Any, hidden_states: Tensor, position_embeddings: Any = None, attention_mask: Any = None,
@@ -69,26 +80,30 @@ class RotaryAttention(Attention):
             return stock(module)(
                 hidden_states, position_embeddings=position_embeddings, attention_mask=attention_mask, **kwargs
             )
-        qkv = project(hidden_states, *[getattr(module, name) for name in self.qkv]).unflatten(-1, (-1, module.head_dim))
         tables = position_embeddings if self.rotates is None or getattr(module, self.rotates) else None
-        q, k, v = (x.transpose(1, 2) for x in self._heads(module, qkv, tables))
+        q, k, v, gate = self.heads(module, hidden_states, tables, kwargs)
         options = {"scaling": module.scaling, "dropout": module.attention_dropout if module.training else 0.0}
         for option, path in (("sliding_window", self.window), ("softcap", self.softcap)):
             if path is not None:
                 options[option] = attrgetter(path)(module)
         function = attend if "documents" in kwargs else _stock_function(module)
-        out, weights = function(module, q, k, v, attention_mask, **options, **kwargs)
-        return project(out.flatten(-2), module.o_proj), weights
+        out, weights = function(module, *(x.transpose(1, 2) for x in (q, k, v)), attention_mask, **options, **kwargs)
+        out = out.flatten(-2)
+        if gate is not None:
+            out = apply_gated_norm(out, gate.flatten(-2), None, Norm(0.0, out.shape[-1], False, "sigmoid"))
+        return project(out, module.o_proj), weights
 
-    def _heads(self, module: Any, qkv: Tensor, tables: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
-        kv_heads = qkv.shape[-2] // (module.num_key_value_groups + 2)
-        sizes = [qkv.shape[-2] - 2 * kv_heads, kv_heads, kv_heads]
+    def heads(self, module: Any, hidden: Tensor, tables: Any, kwargs: dict[str, Any]) -> Heads:
+        """Projected, normalised and rotated by the `tables`, which are cos and sin, or None."""
+        qkv = project(hidden, *self.projections(module)).unflatten(-1, (-1, module.head_dim))
+        kv_heads = qkv.shape[-2] // (module.num_key_value_groups * (2 if self.output_gate else 1) + 2)
+        norm = head_norm(module.q_norm, module.k_norm, module.head_dim) if self.qk_norm else None
+        if tables is not None and (norm or not self.qk_norm):
+            return split_and_rope(qkv, *tables, kv_heads, norm, self.output_gate)
+        q, k, v, gate = split_heads(qkv, kv_heads, self.output_gate)
         if self.qk_norm:
-            if tables is not None and (norm := _head_norm(module, tables[0].shape[-1])):
-                return split_and_rope(qkv, *tables, kv_heads, norm)
-            q, k, v = qkv.split(sizes, -2)
-            qkv = torch.cat([_normalised(q, module.q_norm), _normalised(k, module.k_norm), v], -2)
-        return qkv.split(sizes, -2) if tables is None else split_and_rope(qkv, *tables, kv_heads)
+            q, k = _normalised(q, module.q_norm), _normalised(k, module.k_norm)
+        return Heads(q, k, v, gate) if tables is None else Heads(rope(q, *tables), rope(k, *tables), v, gate)
 
 
 def attend(
@@ -125,14 +140,12 @@ def _stock_function(module: Any) -> Any:
     return ALL_ATTENTION_FUNCTIONS.get_interface(compat.attention_name(module.config), eager)
 
 
-def _head_norm(module: Any, rotated: int) -> HeadNorm | None:
-    """Both norms, if the rotation's kernel can apply them."""
-    q, k = module.q_norm, module.k_norm
+def head_norm(q: Any, k: Any, dim: int) -> HeadNorm | None:
+    """The norms of the queries and the keys, if the rotation's kernel can apply them."""
     role = fusable_norm(q)
     if role is None or role != fusable_norm(k) or epsilon(q) != epsilon(k):
         return None
-    fits = len(q.weight) == len(k.weight) == rotated == module.head_dim
-    return HeadNorm(q.weight, k.weight, epsilon(q), role.offset) if fits else None
+    return HeadNorm(q.weight, k.weight, epsilon(q), role.offset) if len(q.weight) == len(k.weight) == dim else None
 
 
 def _normalised(heads: Tensor, norm: Any) -> Tensor:

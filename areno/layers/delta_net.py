@@ -41,7 +41,11 @@ class GatedDeltaNet(Role):
 
     def caveat(self, module: Any) -> str | None:
         widest = max(module.head_k_dim, module.head_v_dim)
-        return f"heads of {widest} take the PyTorch path; the kernels stop at {LARGEST_HEAD}" if widest > LARGEST_HEAD else None
+        return (
+            f"heads of {widest} take the PyTorch path; the kernels stop at {LARGEST_HEAD}"
+            if widest > LARGEST_HEAD
+            else None
+        )
 
     def prepare(self, module: Any) -> None:
         join(*[getattr(module, name) for name in self.projections])
@@ -66,7 +70,9 @@ class GatedDeltaNet(Role):
 
 def _regrouped(projected: Tensor, layout: Layout) -> Tensor:
     group = layout.h // layout.hk
-    qkvz, ba = (x.unflatten(2, (layout.hk, -1)) for x in projected.split([projected.shape[2] - 2 * layout.h, 2 * layout.h], 2))
+    qkvz, ba = (
+        x.unflatten(2, (layout.hk, -1)) for x in projected.split([projected.shape[2] - 2 * layout.h, 2 * layout.h], 2)
+    )
     parts = *qkvz.split([layout.dk, layout.dk, group * layout.dv, group * layout.dv], 3), *ba.split(group, 3)
     return torch.cat([part.flatten(2) for part in parts], 2)
 
@@ -75,13 +81,18 @@ def _regrouped(projected: Tensor, layout: Layout) -> Tensor:
 def _mix(module: Any, projected: Tensor, layout: Layout, documents: Documents | None) -> Tensor:
     """What lies between the projections. `torch.compile` cannot trace its writes to slices, and has nothing to fuse."""
     norm = Norm(module.norm.variance_epsilon, layout.dv, before_gate=True, gate=module.norm.activation)
-    taps, plain_norm = module.conv1d.weight[:, 0], can_bypass(module.norm) and next(module.norm.children(), None) is None
+    taps, plain_norm = (
+        module.conv1d.weight[:, 0],
+        can_bypass(module.norm) and next(module.norm.children(), None) is None,
+    )
     # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
     fits = max(layout.dk, layout.dv) <= LARGEST_HEAD and projected.shape[1] > 1 and projected.numel() > 0
     if use_triton(projected) and fits and plain_norm and projected.dtype != torch.float16:
         from areno.ops.delta_rule.mixer import FusedMixer
 
-        return FusedMixer.apply(projected, taps, module.A_log, module.dt_bias, module.norm.weight, documents, layout, norm)
+        return FusedMixer.apply(
+            projected, taps, module.A_log, module.dt_bias, module.norm.weight, documents, layout, norm
+        )
 
     qkv, z, b, a = layout.split(projected)
     seq_idx = None if documents is None else documents.seq_idx

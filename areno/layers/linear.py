@@ -33,19 +33,25 @@ def project(x: Tensor, *siblings: nn.Module) -> Tensor:
 
 
 def frozen_projection(*siblings: nn.Module) -> Projection | None:
-    """The siblings as one, or None unless they are all frozen, all of a kind, and fully understood."""
-    bases, adapters = [], []
+    """The siblings as one, or None unless they are all frozen, all of a kind, and fully understood.
+
+    Those without an adapter must come last.
+    """
+    bases: list[Any] = []
+    adapters: list[Adapter] = []
     for module in siblings:
         if type(module).__module__.startswith("peft.tuners.lora.") and type(module).__name__ in _LORA_CLASSES:
-            if (found := _active_adapters(module)) is None:
+            if (found := _active_adapters(module)) is None or (found and len(adapters) < len(bases)):
                 return None
             adapters += found
             module = module.base_layer  # type: ignore[assignment]
         bases.append(module)
     weight = _frozen_weight(bases)
-    if weight is None or len(adapters) not in (0, len(bases)) or not _alike([base.bias is None for base in bases]):
+    if weight is None or not _alike([base.bias is None for base in bases]):
         return None
-    return Projection(weight, tuple(adapters), _bias(bases))
+    return Projection(
+        weight, tuple(adapters), _bias(bases), sum([base.out_features for base in bases[len(adapters) :]])
+    )
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from areno.layers.role import Role, can_bypass, role_of
-from areno.ops.norm import rms_norm, rms_norm_of_stream
+from areno.ops.norm import closing_norm, rms_norm, rms_norm_of_stream
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,8 @@ class RMSNorm(Role):
     """Added to the weight: 1 in Gemma."""
 
     def forward(self, module: Any, hidden_states: Tensor) -> Tensor:
-        return rms_norm(hidden_states, module.weight, epsilon(module), offset=self.offset)
+        weight = module.weight if hasattr(module, "weight") else hidden_states.new_ones(hidden_states.shape[-1])
+        return rms_norm(hidden_states, weight, epsilon(module), offset=self.offset)
 
 
 def epsilon(norm: Any) -> float:
@@ -36,3 +37,11 @@ def add_and_norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> tuple[
         return rms_norm_of_stream(x, residual, norm.weight, epsilon(norm), role.offset)
     stream = x if residual is None else residual + x
     return norm(stream), stream
+
+
+def norm_and_add(norm: Any, x: Tensor, stream: Tensor, scalar: Tensor | None = None) -> Tensor:
+    """(stream + norm(x)) · scalar"""
+    if role := fusable_norm(norm):
+        return closing_norm(x, stream, norm.weight, scalar, epsilon(norm), role.offset)
+    stream = stream + norm(x)
+    return stream if scalar is None else stream * scalar.to(stream.dtype)

@@ -22,6 +22,10 @@ class Role:
         """Why this module cannot be fused, if it cannot."""
         return None
 
+    def caveat(self, module: Any) -> str | None:
+        """What the report should say of a module that is fused, but has a shape that no kernel takes."""
+        return None
+
     def capturable(self, module: Any) -> bool:
         """Whether its forward, with this module's device and dtype, never waits for the host."""
         return True

@@ -79,5 +79,9 @@ def prefetch_head(
 ) -> None:
     row, head, first, start = place
     line = tl.arange(0, 2 * TOKENS)
-    X += (tl.cast(row, tl.int64) * length + tl.minimum(first + line // 2, length - 1)) * STRIDE + head * DIM + line % 2 * (DIM // 2)
+    X += (
+        (tl.cast(row, tl.int64) * length + tl.minimum(first + line // 2, length - 1)) * STRIDE
+        + head * DIM
+        + line % 2 * (DIM // 2)
+    )
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [X], tl.int32, False, 1)

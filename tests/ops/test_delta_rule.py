@@ -67,7 +67,10 @@ def test_documents_and_states_follow_the_recurrence(dtype, backend, device):
 
 
 def test_hoppers_spans_of_two_chunks(hopper, device):
-    inputs = [*draw(device, torch.bfloat16, length=300, h=1, dk=128, dv=128), torch.randn(1, 1, 128, 128, device=device)]
+    inputs = [
+        *draw(device, torch.bfloat16, length=300, h=1, dk=128, dv=128),
+        torch.randn(1, 1, 128, 128, device=device),
+    ]
     assert_follows_the_recurrence(inputs, seq_idx=documents(device, (200, 100)))
 
 

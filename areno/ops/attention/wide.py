@@ -85,7 +85,9 @@ def _pair_gradients(
     statistic = (row.to(tl.int64) * HEADS + head) * padded(length) + query
     lse, delta = tl.load(LSE + statistic), tl.load(DELTA + statistic)
     nearest = tl.program_id(0) % tl.cdiv(band, SHARE) * SHARE
-    for slot in tl.range(nearest, tl.minimum(tl.minimum(nearest + SHARE, band), own - begin // TILE + 1 - near), flatten=FLATTEN):
+    for slot in tl.range(
+        nearest, tl.minimum(tl.minimum(nearest + SHARE, band), own - begin // TILE + 1 - near), flatten=FLATTEN
+    ):
         first = (own - near - slot) * TILE
         s, dp = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
         for start in range(0, max(DIM, V_DIM), PART):
@@ -144,9 +146,13 @@ def _sum_over_pairs(
             other = own + near + slot
             place = (((sequence + member) * tiles + other) * band + slot, 0, inner, 0)
             pairs = tl.trans(load_head(PAIRS, place, TILE, TILE, TILE, DEPTH, TILE))
-            x = load_head(X, (row, head + member, other * TILE + inner, start), length, HEADS * DIM, DIM, DEPTH, COLUMNS)
+            x = load_head(
+                X, (row, head + member, other * TILE + inner, start), length, HEADS * DIM, DIM, DEPTH, COLUMNS
+            )
         else:
-            pairs = load_head(PAIRS, ((sequence * tiles + own) * band + slot, 0, 0, inner), TILE, TILE, TILE, TILE, DEPTH)
+            pairs = load_head(
+                PAIRS, ((sequence * tiles + own) * band + slot, 0, 0, inner), TILE, TILE, TILE, TILE, DEPTH
+            )
             place = (row, head // GROUP, (own - near - slot) * TILE + inner, start)
             x = load_head(X, place, length, KV_HEADS * DIM, DIM, DEPTH, COLUMNS)
         total = dot(pairs, x, total)
@@ -189,14 +195,25 @@ def wide_backward(
 
     p, ds = q.new_empty(2, batch * rounds.heads * tiles * rounds.band, t.tile, 1, t.tile)
     sums: list[tuple[Any, ...]] = []
-    for pairs, x, result, factor, for_keys in (ds, k, dq, scale, False), (ds, q, dk, scale, True), (p, dout, dv, 1.0, True):
+    for pairs, x, result, factor, for_keys in (
+        (ds, k, dq, scale, False),
+        (ds, q, dk, scale, True),
+        (p, dout, dv, 1.0, True),
+    ):
         summed, width = group if for_keys else 1, x.shape[3]
         columns = min(t.key_columns if for_keys else t.query_columns, tile_width(width))
         shape = (batch * rounds.heads // summed, length, width)
         partial = x.new_empty(shape, dtype=torch.float32) if rounds.band < rounds.reach else None
         pairs = in_tiles(pairs, t.depth, t.tile) if for_keys else in_tiles(pairs, t.tile, t.depth)
         tensors = pairs, in_tiles(x, t.depth, columns), ends if for_keys else starts, partial, result
-        sums.append((summed, ceil_div(width, columns), tensors, (factor, all_heads, kv_heads, width, for_keys, t.tile, t.depth, columns)))
+        sums.append(
+            (
+                summed,
+                ceil_div(width, columns),
+                tensors,
+                (factor, all_heads, kv_heads, width, for_keys, t.tile, t.depth, columns),
+            )
+        )
     tensors = *(in_tiles(x, t.tile, t.part) for x in (q, k, v, dout)), starts, lse, delta
     scratch = [in_tiles(x, t.tile, t.tile) if OPTIONS["tma_store"] else x for x in (p, ds)]
 

@@ -22,7 +22,15 @@ from areno.ops.heads import in_tiles as _in_tiles
 from areno.ops.heads import tile_width
 from areno.ops.rehearsal import rehearsed
 
-TMA = {"factors": True, "ahead": None, "solve": False, "walk": True, "walk_store": True, "gradients": False, "gradients_store": False}
+TMA = {
+    "factors": True,
+    "ahead": None,
+    "solve": False,
+    "walk": True,
+    "walk_store": True,
+    "gradients": False,
+    "gradients_store": False,
+}
 
 
 def in_tiles(x, a, b, key):
@@ -49,7 +57,9 @@ class Chunks(NamedTuple):
     through: Tensor
 
 
-def forward(ctx: Any, given: Operands, starts: Tensor | None, options: Options, final: Tensor | None) -> tuple[Tensor, Chunks]:
+def forward(
+    ctx: Any, given: Operands, starts: Tensor | None, options: Options, final: Tensor | None
+) -> tuple[Tensor, Chunks]:
     """o, and the chunks, for the caller to save. The options of the backward pass are left on `ctx`."""
     ctx.options, ctx.tiling = options, tiling(given.v)
     return _solve_and_walk(ctx, given, starts, final)

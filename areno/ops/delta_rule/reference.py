@@ -50,7 +50,9 @@ def gated_delta_rule(
 
         pairs, since, until, through = _decays(g, _in_chunks(starts[..., None, None]))
         system = beta * (k @ k.mT * pairs)  # the solver reads only what lies below the diagonal
-        solved = torch.linalg.solve_triangular(system, beta * torch.cat([v, since * k], -1), upper=False, unitriangular=True)
+        solved = torch.linalg.solve_triangular(
+            system, beta * torch.cat([v, since * k], -1), upper=False, unitriangular=True
+        )
         values, reads = solved.split([dv, k.shape[-1]], -1)
 
         state = v.new_zeros(b, h, k.shape[-1], dv) if initial is None else initial.to(v.dtype)

@@ -10,7 +10,17 @@ import triton
 import triton.language as tl
 
 from areno.ops.delta_rule import reference
-from areno.ops.delta_rule.tokens import FACTORS, NORM_K, NORM_Q, READ_K, READ_Q, WRITE, border_decays, load_tokens, pair_decays
+from areno.ops.delta_rule.tokens import (
+    FACTORS,
+    NORM_K,
+    NORM_Q,
+    READ_K,
+    READ_Q,
+    WRITE,
+    border_decays,
+    load_tokens,
+    pair_decays,
+)
 from areno.ops.device import dot, narrow, store
 from areno.ops.heads import load_head
 from areno.ops.launch import Relaunched

@@ -46,7 +46,9 @@ def _segment(THROUGH: tl.tensor, chunks: int, REVERSE: tl.constexpr) -> tuple[tl
 
 
 @triton.jit
-def _factor(FACTOR: tl.tensor, sequence: int, chunk: int, chunks: int, ROW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def _factor(
+    FACTOR: tl.tensor, sequence: int, chunk: int, chunks: int, ROW: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
     return load_head(FACTOR, (sequence, 0, chunk * FACTORS + ROW, 0), chunks * FACTORS, CHUNK, CHUNK, 1, CHUNK)
 
 
@@ -85,18 +87,30 @@ def walk_forward(
         v = load_head(V, (row, head, first, start), length, V_STRIDE, DV, CHUNK, VALUES)
         a = load_head(A, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
         entering = narrow(state, k.dtype)
-        missing = tl.trans(v).to(tl.float32) - dot(entering, tl.trans(k)) * _factor(FACTOR, sequence, chunk, chunks, READ_K, CHUNK)
+        missing = tl.trans(v).to(tl.float32) - dot(entering, tl.trans(k)) * _factor(
+            FACTOR, sequence, chunk, chunks, READ_K, CHUNK
+        )
         u = dot(narrow(missing, k.dtype), tl.trans(a))
         if STATES is None:
             q = load_head(Q, (row, head // GROUP, first, 0), length, Q_STRIDE, DK, CHUNK, KEYS)
             p = load_head(P, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
-            out = dot(narrow(u, k.dtype), tl.trans(p), dot(entering, tl.trans(q)) * _factor(FACTOR, sequence, chunk, chunks, READ_Q, CHUNK))
+            out = dot(
+                narrow(u, k.dtype),
+                tl.trans(p),
+                dot(entering, tl.trans(q)) * _factor(FACTOR, sequence, chunk, chunks, READ_Q, CHUNK),
+            )
         else:
             out = u
             if (chunk >= own) & (first % SPAN == 0):
                 store_head(STATES, (sequence * (padded // SPAN) + first // SPAN, 0, start, 0), DV, DK, DK, state)
-        state = dot(narrow(u * _factor(FACTOR, sequence, chunk, chunks, WRITE, CHUNK), k.dtype), k, state * tl.load(THROUGH + chunk))
-        store_head(OUT, (row, head, tl.where(chunk >= own, first, length), start), length, OUT_STRIDE, DV, tl.trans(out))
+        state = dot(
+            narrow(u * _factor(FACTOR, sequence, chunk, chunks, WRITE, CHUNK), k.dtype),
+            k,
+            state * tl.load(THROUGH + chunk),
+        )
+        store_head(
+            OUT, (row, head, tl.where(chunk >= own, first, length), start), length, OUT_STRIDE, DV, tl.trans(out)
+        )
     if FINAL is not None:
         store(FINAL + in_state, state, inside & (own < end) & (end == chunks))
 
@@ -131,10 +145,14 @@ def walk_backward(
         p = load_head(P, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
         if (step >= own) & (step * CHUNK % SPAN == 0):
             store_head(D_STATES, (sequence * (padded // SPAN) + first // SPAN, 0, start, 0), DV, DK, DK, d_state)
-        du = dot(do, p, dot(narrow(d_state, k.dtype), tl.trans(k)) * _factor(FACTOR, sequence, chunk, chunks, WRITE, CHUNK))
+        du = dot(
+            do, p, dot(narrow(d_state, k.dtype), tl.trans(k)) * _factor(FACTOR, sequence, chunk, chunks, WRITE, CHUNK)
+        )
         dv = dot(narrow(du, k.dtype), a)
         d_state *= tl.load(THROUGH + chunk)
-        d_state = dot(narrow(do.to(tl.float32) * _factor(FACTOR, sequence, chunk, chunks, READ_Q, CHUNK), k.dtype), q, d_state)
+        d_state = dot(
+            narrow(do.to(tl.float32) * _factor(FACTOR, sequence, chunk, chunks, READ_Q, CHUNK), k.dtype), q, d_state
+        )
         d_state = dot(narrow(dv * -_factor(FACTOR, sequence, chunk, chunks, READ_K, CHUNK), k.dtype), k, d_state)
         store_head(D_V, (row, head, tl.where(step >= own, first, length), start), length, DV_STRIDE, DV, tl.trans(dv))
     if D_INITIAL is not None:

@@ -38,7 +38,9 @@ def _gated_norm_kernel(
     if weight is not None:
         normed = value if BEFORE_GATE else out
         out *= tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + EPS)
-        out *= tl.load(weight + (tl.program_id(1) * GROUP % WEIGHTS + tl.arange(0, COLUMNS)[None, :]), in_group, 0.0).to(tl.float32)
+        out *= tl.load(
+            weight + (tl.program_id(1) * GROUP % WEIGHTS + tl.arange(0, COLUMNS)[None, :]), in_group, 0.0
+        ).to(tl.float32)
     store(y + row * WIDTH + column, out, inside)
 
 
@@ -69,7 +71,9 @@ def _gated_norm_backward_kernel(
             normed = value if BEFORE_GATE else product
             scale = tl.where(row < rows, tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + EPS), 0.0)
             d_weight += d_product * product * scale
-            d_product *= scale * tl.load(weight + (tl.program_id(1) * GROUP % WEIGHTS + tl.arange(0, COLUMNS)[None, :]), in_group, 0.0).to(tl.float32)
+            d_product *= scale * tl.load(
+                weight + (tl.program_id(1) * GROUP % WEIGHTS + tl.arange(0, COLUMNS)[None, :]), in_group, 0.0
+            ).to(tl.float32)
             d_normed = -normed * (scale * scale * tl.sum(d_product * product, 1, keep_dims=True) / GROUP)
             if BEFORE_GATE:
                 d_value = d_normed

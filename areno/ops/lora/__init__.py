@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from areno.ops.activation import Gate, activate_and_mul
@@ -19,13 +20,17 @@ class Projection(NamedTuple):
 
     weight: FrozenWeight
     adapters: tuple[Adapter, ...] = ()
-    """One for each sibling, or none."""
+    """One for each of the first siblings."""
     bias: Tensor | None = None
+    unadapted: int = 0
+    """The outputs of the other siblings."""
 
 
 def lora_linear(x: Tensor, projection: Projection) -> Tensor:
     """[..., in] to [..., out], in the dtype of x."""
     a, b = stack_adapters(projection.adapters, x.dtype) if projection.adapters else (None, None)
+    if b is not None and projection.unadapted:
+        b = F.pad(b, (0, 0, 0, projection.unadapted))
     y = LoraLinear.apply(rows_of(x), projection.weight, a, b)
     if projection.bias is not None:
         y = y + projection.bias.to(y.dtype)
@@ -45,6 +50,5 @@ def lora_mlp(x: Tensor, gate_up: Projection, down: Projection, gate: Gate) -> Te
 
 
 def _fusable(projection: Projection) -> bool:
-    return (
-        projection.bias is None and 0 < sum([len(adapter.a) for adapter in projection.adapters]) <= LARGEST_FUSED_RANK
-    )
+    rank = sum([len(adapter.a) for adapter in projection.adapters])
+    return projection.bias is None and not projection.unadapted and 0 < rank <= LARGEST_FUSED_RANK

@@ -40,3 +40,13 @@ def rms_norm_of_stream(
     from areno.ops.norm.kernels import RMSNorm
 
     return RMSNorm.apply(x, residual, weight, eps, offset)
+
+
+def closing_norm(x: Tensor, stream: Tensor, weight: Tensor, scalar: Tensor | None, eps: float, offset: float) -> Tensor:
+    """(stream + norm(x)) · scalar: how a branch with a norm after it joins the residual stream. `scalar` is [1]."""
+    if not use_triton(x) or weight.requires_grad or (scalar is not None and scalar.requires_grad):
+        y = stream + rms_norm(x, weight, eps, offset=offset)
+        return y if scalar is None else y * scalar.to(y.dtype)
+    from areno.ops.norm.closing_kernels import ClosingNorm
+
+    return ClosingNorm.apply(x, stream, weight, scalar, eps, offset)

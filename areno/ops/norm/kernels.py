@@ -67,7 +67,7 @@ def _rms_norm_backward(
         tl.store(DW + tl.program_id(0) * width + column, tl.sum(dw, 0, keep_dims=True), column < width)
 
 
-def _tile(width: int) -> dict[str, int]:
+def tile_for(width: int) -> dict[str, int]:
     columns = power_of_two(width)
     rows = max(TILE // columns, 1)
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(rows * columns // PER_WARP, 16)}
@@ -83,7 +83,7 @@ class RMSNorm(torch.autograd.Function):
         s = x.view_as(x) if residual is None else x.new_empty(x.shape, dtype=torch.result_type(x, residual))
         y, weight = s.new_empty(s.shape), weight.contiguous()
         x, residual = rows_of(x), None if residual is None else rows_of(residual)
-        tile = _tile(x.shape[1])
+        tile = tile_for(x.shape[1])
         _rms_norm_forward[(ceil_div(len(x), tile["ROWS"]),)](
             x, residual, weight, y, None if residual is None else s, *x.shape,
             x.stride(0), 0 if residual is None else residual.stride(0), eps, offset, **tile,
@@ -101,7 +101,7 @@ class RMSNorm(torch.autograd.Function):
         s, weight = ctx.saved_tensors
         dx = s.new_empty(s.shape)
         s, dy, ds = rows_of(s), rows_of(dy), None if ds is None else rows_of(ds)
-        tile = _tile(s.shape[1])
+        tile = tile_for(s.shape[1])
         programs, dw = ceil_div(len(s), tile["ROWS"]), None
         if ctx.needs_input_grad[2]:
             programs = min(programs, PARTIAL_SUMS)

@@ -41,9 +41,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([low * cos_low - high * sin_low, high * cos_high + low * sin_high, rest], -1).to(x.dtype)
 
 
-def split_and_rope(
-    qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, norm: HeadNorm | None, gated: bool
-) -> Heads:
+def split_and_rope(qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, norm: HeadNorm | None, gated: bool) -> Heads:
     q, k, v, gate = split_heads(qkv, kv_heads, gated)
     if norm is not None:
         q, k = (rms_norm(widen(x), weight, norm.eps, norm.offset) for x, weight in ((q, norm.query), (k, norm.key)))
