@@ -33,6 +33,7 @@ def attention_forward(
     top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     if SINKS is not None:  # one more key, with a learnt score and no value
         top, total = total + tl.load(SINKS + head).to(tl.float32) * LOG2_E, total + 1
+    tl.assume(begin < end)  # with a path around the loop, ptxas would run the products of wide heads one at a time
     for first in range(begin, end, KEYS):
         k = whole_head(K, row, group, first, length, KV_HEADS, DIM, KEYS)
         s, unit, _ = scores(dot(q, tl.trans(k)), SCALE, SOFTCAP)

@@ -21,6 +21,13 @@ from areno.ops.launch import Relaunched
 TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
 
 
+@triton.jit
+def _weights(weight: tl.tensor, inside: tl.tensor, WEIGHTS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Loaded for every row, they have the tile's layout. As one row they would pull the tile through shared memory."""
+    column = tl.program_id(1) % (WEIGHTS // GROUP) * GROUP + tl.arange(0, inside.shape[1])[None, :]
+    return tl.load(weight + column.broadcast_to(inside.shape), inside, 0.0).to(tl.float32)
+
+
 @Relaunched
 @triton.jit(do_not_specialize=["rows"])
 def _gated_norm_kernel(
@@ -38,9 +45,7 @@ def _gated_norm_kernel(
     if weight is not None:
         normed = value if BEFORE_GATE else out
         out *= tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + EPS)
-        out *= tl.load(
-            weight + (tl.program_id(1) * GROUP % WEIGHTS + tl.arange(0, COLUMNS)[None, :]), in_group, 0.0
-        ).to(tl.float32)
+        out *= _weights(weight, inside, WEIGHTS, GROUP)
     store(y + row * WIDTH + column, out, inside)
 
 
@@ -70,10 +75,9 @@ def _gated_norm_backward_kernel(
             product = value * opening
             normed = value if BEFORE_GATE else product
             scale = tl.where(row < rows, tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + EPS), 0.0)
-            d_weight += d_product * product * scale
-            d_product *= scale * tl.load(
-                weight + (tl.program_id(1) * GROUP % WEIGHTS + tl.arange(0, COLUMNS)[None, :]), in_group, 0.0
-            ).to(tl.float32)
+            if sums is not None:
+                d_weight += d_product * product * scale
+            d_product *= scale * _weights(weight, inside, WEIGHTS, GROUP)
             d_normed = -normed * (scale * scale * tl.sum(d_product * product, 1, keep_dims=True) / GROUP)
             if BEFORE_GATE:
                 d_value = d_normed

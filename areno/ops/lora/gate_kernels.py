@@ -34,6 +34,14 @@ def _flat(column: tl.tensor, width: int, RANK: tl.constexpr) -> tuple[tl.tensor,
     return r * width + column[None, :], (column[None, :] < width) & (r < RANK)
 
 
+@triton.jit
+def _walk(part: int, span: int, tiles: int) -> tuple[tl.tensor, tl.tensor]:
+    """The tiles of one part. It has some: with a path around the loop, ptxas would run its products one at a time."""
+    begin, end = part * span, tl.minimum((part + 1) * span, tiles)
+    tl.assume(begin < end)
+    return begin, end
+
+
 @Relaunched
 @triton.jit(do_not_specialize=["rows", "span"])
 def _gate_forward(
@@ -47,7 +55,8 @@ def _gate_forward(
     at_t1, in_t1 = _thin(row, rows, R1)
     at_t2, in_t2 = _thin(row, rows, R2)
     t1, t2 = tl.load(T1 + at_t1, in_t1, 0.0), tl.zeros(at_t2.shape, tl.float32)
-    for tile in tl.range(part * span, tl.minimum((part + 1) * span, tl.cdiv(width, COLUMNS)), num_stages=STAGES):
+    begin, end = _walk(part, span, tl.cdiv(width, COLUMNS))
+    for tile in tl.range(begin, end, num_stages=STAGES):
         column = tile * COLUMNS + tl.arange(0, COLUMNS)
         inside = (row[:, None] < rows) & (column[None, :] < width)
         at_b, in_b = _thin(column, width, R1)
@@ -79,7 +88,8 @@ def _gate_backward(
     a = tl.load(A2 + at_a, in_a, 0.0)
     db_gate, db_up = tl.zeros(b_gate.shape, tl.float32), tl.zeros(b_gate.shape, tl.float32)
     da = tl.zeros((COLUMNS, a.shape[0]), tl.float32)
-    for tile in tl.range(part * span, tl.minimum((part + 1) * span, tl.cdiv(rows, ROWS)), num_stages=STAGES):
+    begin, end = _walk(part, span, tl.cdiv(rows, ROWS))
+    for tile in tl.range(begin, end, num_stages=STAGES):
         row = tile * ROWS + tl.arange(0, ROWS)
         inside = (row[:, None] < rows) & (column[None, :] < width)
         at = row[:, None].to(tl.int64) * (2 * width) + column[None, :]

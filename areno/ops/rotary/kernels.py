@@ -58,7 +58,7 @@ def _times(a: tl.tuple, b: tl.tuple, offset: tl.constexpr, factor: tl.tensor) ->
 
 
 @Relaunched
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
 def _rope(
     QKV: tl.tensor, Q: tl.tensor, K: tl.tensor, V: tl.tensor, GATE: tl.tensor, COS: tl.tensor, SIN: tl.tensor,
     WQ: tl.tensor, WK: tl.tensor, DQKV: tl.tensor, DW: tl.tensor,
@@ -74,42 +74,48 @@ def _rope(
     live, rotates = token < tokens, head < first_key + kv_heads
     normalised = rotates | NORM_VALUES
     if head >= first_key + kv_heads:
-        split = V + (token * kv_heads + head - first_key - kv_heads) * DIM
+        split, count = V + (head - first_key - kv_heads) * DIM, kv_heads
     elif head >= first_key:
-        split = K + (token * kv_heads + head - first_key) * DIM
+        split, count = K + (head - first_key) * DIM, kv_heads
     elif GATE is None:
-        split = Q + (token * heads + head) * DIM
+        split, count = Q + head * DIM, heads
     else:
-        split = (Q if head % 2 == 0 else GATE) + (token * heads + head // 2) * DIM
+        split, count = (Q if head % 2 == 0 else GATE) + head // 2 * DIM, heads
         rotates, normalised = head % 2 == 0, head % 2 == 0
+    split += token * count * DIM
     whole = QKV + token * qkv_stride + head * DIM if QKV is not None else None
     source, target = (whole, split) if DQKV is None else (split, DQKV + (token * all_heads + head) * DIM)
 
     columns, exist = _pieces(DIM, HALF)
+    if not normalised:
+        column = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+        tl.store(target + column, tl.load(source + column, live & (column < DIM)), live & (column < DIM))
+        return
+
+    # A value head is a key head with no angle and a weight of 1.
     y = _load(source, columns, exist, live, 0.0)
-    if normalised:
-        # A value head is a key head with no angle and a weight of 1.
-        cos = _load(COS + token * (2 * HALF), columns[:2], exist, live & rotates, 1.0)
-        sin = _load(SIN + token * (2 * HALF), columns[:2], exist, live & rotates, 0.0)
+    cos = _load(COS + token * (2 * HALF), columns[:2], exist, live & rotates, 1.0)
+    sin = _load(SIN + token * (2 * HALF), columns[:2], exist, live & rotates, 0.0)
+    if WQ is not None:
+        x = y if DQKV is None else _load(whole, columns, exist, live, 0.0)
+        scale = tl.where(live, tl.rsqrt(_inner(x, x) / DIM + EPS), 0.0)
+        # Loaded for every token, it has the layout of the heads. As one row it would pull them through shared memory.
+        weight = _load((WQ if head < first_key else WK) + 0 * token, columns, exist, live & rotates, 1.0 - OFFSET)
+    if DQKV is None:
         if WQ is not None:
-            x = y if DQKV is None else _load(whole, columns, exist, live, 0.0)
-            scale = tl.where(live, tl.rsqrt(_inner(x, x) / DIM + EPS), 0.0)
-            weight = _load(WQ if head < first_key else WK, columns, exist, rotates, 1.0 - OFFSET)
-        if DQKV is None:
-            if WQ is not None:
-                y = _times(x, weight, OFFSET, scale)
-            y = (y[0] * cos[0] - y[1] * sin[0], y[1] * cos[1] + y[0] * sin[1]) + y[2:]  # noqa: RUF005
-        else:
-            y = (y[0] * cos[0] + y[1] * sin[1], y[1] * cos[1] - y[0] * sin[0]) + y[2:]  # noqa: RUF005
-            if DW is not None:
-                for i in tl.static_range(len(y)):
-                    dw = tl.sum(y[i] * x[i] * scale, 0, keep_dims=True)
-                    tl.store(DW + tl.program_id(0).to(tl.int64) * DIM + columns[i], dw, exist[i])
-            if WQ is not None:
-                scaled, y = _times(y, weight, OFFSET, scale), ()
-                along = _inner(scaled, x) * (scale * scale / DIM)
-                for i in tl.static_range(len(x)):
-                    y += (scaled[i] - x[i] * along,)
+            y = _times(x, weight, OFFSET, scale)
+        y = (y[0] * cos[0] - y[1] * sin[0], y[1] * cos[1] + y[0] * sin[1]) + y[2:]  # noqa: RUF005
+    else:
+        y = (y[0] * cos[0] + y[1] * sin[1], y[1] * cos[1] - y[0] * sin[0]) + y[2:]  # noqa: RUF005
+        if DW is not None:
+            for i in tl.static_range(len(y)):
+                dw = tl.sum(y[i] * x[i] * scale, 0, keep_dims=True)
+                tl.store(DW + tl.program_id(0).to(tl.int64) * DIM + columns[i], dw, exist[i])
+        if WQ is not None:
+            scaled, y = _times(y, weight, OFFSET, scale), ()
+            along = _inner(scaled, x) * (scale * scale / DIM)
+            for i in tl.static_range(len(x)):
+                y += (scaled[i] - x[i] * along,)
     for i in tl.static_range(len(y)):
         store(target + columns[i], y[i], live & exist[i])
 
