@@ -102,4 +102,4 @@ def _documents(sizes: NDArray[np.int64]) -> Documents:
     def for_each_token(values: NDArray[np.int64]) -> Tensor:
         return torch.from_numpy(np.repeat(values, sizes.flatten()).reshape(len(sizes), -1).astype(np.int32))
 
-    return Documents(for_each_token(np.indices(sizes.shape)[1]), for_each_token(ends - sizes), for_each_token(ends))
+    return Documents(*map(for_each_token, (np.indices(sizes.shape)[1], ends - sizes, ends)), int(sizes.max()))

@@ -7,22 +7,18 @@ Two tests look at the last document of a packed row:
 2. It must give the hidden states that it gives when it opens a row of its own. This finds the faults that have no
    gradient, such as a wrong position or a leak through token ids.
 
-Both judge the model one block at a time, where a block is a layer, or an attention, a mixer or an MLP in a layer. A
-deep model amplifies rounding until it is as large as a real fault, so no block inherits the rounding of another.
-
-The tests run the weights and kernels that will train. They cost two forward passes and one backward pass over 136
-tokens, and no weight is copied.
+Both judge the model one block at a time (`blocks.py`), on the weights and kernels that will train. They cost two
+forward passes and one backward pass over 136 tokens, and no weight is copied.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from areno.engine.blocks import after_each_block
 from areno.engine.probe import quietly, some_tokens, tolerance_for
 from areno.engine.registry import unwrapped
 from areno.engine.scoring import Needs, score
@@ -126,24 +122,8 @@ def _logprobs(model: Any, ids: Tensor, positions: Tensor, start: int) -> Tensor:
     return score(model, inputs, documents, predictors, ids[0, predictors + 1], Needs()).logprobs
 
 
-@contextmanager
-def _after_each_block(root: Any, change: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
-    """Passes the embeddings, and the hidden states [1, tokens, ...] that each block returns, through `change`.
-
-    Norms and projections get no hook, because a fused layer steps aside for one, and it is the fused layer that trains.
-    """
-
-    def hook(path: str, module: nn.Module, args: Any, output: Any) -> Any:
-        hidden = output[0] if isinstance(output, tuple) else output
-        if not isinstance(hidden, Tensor) or hidden.shape[:2] != (1, TOKENS):
-            return output
-        return (change(path, hidden), *output[1:]) if isinstance(output, tuple) else change(path, hidden)
-
-    layers = [layer for stack in root.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
-    parts = [part for layer in layers for part in layer.children() if list(part.children())]
-    blocks = {root.get_input_embeddings(), *layers, *parts}
-    with ExitStack() as hooks:
-        for path, module in root.named_modules():
-            if module in blocks:
-                hooks.enter_context(module.register_forward_hook(partial(hook, path)))
-        yield
+def _after_each_block(root: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
+    """The embeddings count as a block here, and only hidden states [1, tokens, ...] are changed."""
+    return after_each_block(
+        root, lambda path, x: change(path, x) if x.shape[:2] == (1, TOKENS) else x, root.get_input_embeddings()
+    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from areno.compat import tree_leaves
+from areno.engine.blocks import recording_blocks
 from areno.engine.choices import SameChoices
 from areno.layers.role import Role, stock
 
@@ -88,8 +89,8 @@ def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float, idle: 
     module.training = "labels" in call[1]  # the fused loss is for training only; the children stay free of dropout
     try:
         choices = SameChoices()
-        expected = _results(stock(module), call, parameters, choices)
-        actual = _results(partial(role.forward, module), call, parameters, choices)
+        expected = _results(module, stock(module), call, parameters, choices, {})
+        actual = _results(module, partial(role.forward, module), call, parameters, choices, expected)
     except (AttributeError, TypeError, KeyError) as error:  # any other error, such as a kernel's, is not ours to hide
         return f"it is not built as the plugin expects: {type(error).__name__}: {error}"
     finally:
@@ -108,18 +109,23 @@ def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float, idle: 
 
 
 def _results(
-    forward: Callable[..., Any], call: Call, parameters: Mapping[str, Tensor], choices: SameChoices
-) -> dict[str, Tensor]:
-    """The outputs, and the gradients of the hidden states and the parameters, by name."""
+    module: nn.Module, forward: Callable[..., Any], call: Call, parameters: Mapping[str, Tensor],
+    choices: SameChoices, lead: dict[str, Tensor],
+) -> dict[str, Tensor]:  # fmt: skip
+    """The outputs, and the gradients of the hidden states and the parameters, by name.
+
+    In a stack of layers those of each block are among them, and each block starts from what the `lead` has.
+    """
+    results: dict[str, Tensor] = {}
     args = tuple(map(_leaf, call[0]))
     kwargs = {name: _leaf(x) for name, x in call[1].items()}
     inputs = {f"the gradient of input {i}": x for i, x in enumerate(tree_leaves((args, kwargs))) if _has_grad(x)}
-    with choices:
+    with choices, recording_blocks(module, results, lead):
         returned = forward(*args, **kwargs)
     if isinstance(returned, Mapping):  # a whole model: its loss, or its last hidden states
         returned = next(iter(returned.values()))
     tensors = [y for y in tree_leaves(returned) if isinstance(y, Tensor)]
-    results = {f"output {i}": y.detach() for i, y in enumerate(tensors)}
+    results |= {f"output {i}": y.detach() for i, y in enumerate(tensors)}
     if outputs := [y for y in tensors if y.requires_grad]:
         upstream = [torch.randn(y.shape, generator=_seeded()).to(y) for y in outputs]
         if wanted := {**inputs, **parameters}:

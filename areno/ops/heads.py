@@ -71,17 +71,3 @@ def store_head(
         store(pointers, tile, inside)
     else:
         X.store([place[0], place[1], place[2], place[3]], narrow(tile, X.dtype).reshape(X.block_shape))
-
-
-@triton.jit
-def prefetch_head(
-    X: tl.tensor, place: tl.tuple, length: int, STRIDE: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr
-) -> None:
-    row, head, first, start = place
-    line = tl.arange(0, 2 * TOKENS)
-    X += (
-        (tl.cast(row, tl.int64) * length + tl.minimum(first + line // 2, length - 1)) * STRIDE
-        + head * DIM
-        + line % 2 * (DIM // 2)
-    )
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [X], tl.int32, False, 1)

@@ -17,7 +17,7 @@ from areno.models.context import check_context
 from areno.models.load import trainable_model
 from areno.models.precision import chosen_dtype
 from areno.objectives.objective import Objective
-from areno.recipe import Recipe
+from areno.recipe import Recipe, method_of
 from areno.trainer.distributed import parallel
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.graphs import Shape
@@ -100,7 +100,8 @@ def assemble(
     set_checkpointing(model, plan.checkpointing)
     learner = Learner(scorer, tokenizer, devices, plan)
     if plan.cuda_graphs:
-        learner.capture(filler(min(GRAIN, schedule.data.longest)))
+        longest = recipe.data.max_length + method_of(recipe).new_tokens
+        learner.capture(filler(min(GRAIN, schedule.data.longest)), longest)
     elif devices.joined and not sharded:
         learner.trained = parallel.replicate(scorer, has_unused_weights=has_unused_weights)
     log.info("%s", _describe(facts, learner.plan))

@@ -5,6 +5,7 @@ all at once. The two passes are separate graphs, so that the objective runs betw
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -42,10 +43,14 @@ class Graphs:
     The weights' gradients must exist: a replay adds to them. So does capturing, which also changes the scorer's mode.
     """
 
-    def __init__(self, scorer: Scorer, shapes: Sequence[Shape], filler: Row, device: torch.device) -> None:
-        def blank(shape: Shape) -> Batch:
-            return collate([filler], length=shape.tokens, target_count=shape.targets).to(device)
+    def __init__(self, scorer: Scorer, shapes: Sequence[Shape], filler: Row, longest: int, device: torch.device) -> None:
+        """The graphs serve sequences of up to `longest` tokens."""
 
+        def blank(shape: Shape) -> Batch:
+            batch = collate([filler], length=shape.tokens, target_count=shape.targets).to(device)
+            return replace(batch, documents=batch.documents._replace(longest=longest))
+
+        self._longest = longest
         self._pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         largest = max(shapes)
         stream.wait_stream(torch.cuda.current_stream())
@@ -66,7 +71,7 @@ class Graphs:
         """Replays the smallest graph that holds the rows, if any does. Call backward before calling this again."""
         graphs, needed = self._training if training else self._evaluation, Shape.of(rows)
         shape = min((shape for shape in graphs if shape.holds(needed)), default=None)
-        if shape is None:
+        if shape is None or max(len(sequence) for row in rows for sequence in row.sequences) > self._longest:
             return None
         batch = collate(rows, length=shape.tokens, target_count=shape.targets).to(graphs[shape].output.device)
         return batch, graphs[shape](batch)

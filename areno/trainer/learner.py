@@ -49,12 +49,12 @@ class Learner:
         """What a training pass calls: the scorer, or DDP around it."""
         self.graphs: Graphs | None = None
 
-    def capture(self, filler: Row) -> None:
+    def capture(self, filler: Row, longest: int) -> None:
         """Records the plan's CUDA graphs on a made-up row, or gives them up if they do not fit."""
 
         def record() -> None:
             shapes = self.plan.cuda_graphs
-            self.graphs = Graphs(self.scorer, shapes, filler, self.devices.device) if shapes else None
+            self.graphs = Graphs(self.scorer, shapes, filler, longest, self.devices.device) if shapes else None
 
         self.within_memory(record, [filler])
         self.scorer.train()

@@ -46,4 +46,5 @@ def causal_attention(
 
     if documents is None:
         documents = Documents.from_positions(torch.arange(q.shape[1], device=q.device).expand(q.shape[:2]))
+    window = min(window or q.shape[1], documents.longest or q.shape[1])
     return CausalAttention.apply(q, k, v, sinks, documents.starts, documents.ends, scale, window, softcap)

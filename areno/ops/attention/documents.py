@@ -15,6 +15,8 @@ class Documents(NamedTuple):
     """The index of the first token of each token's document."""
     ends: Tensor
     """One past the index of its last token."""
+    longest: int | None = None
+    """A length that no document exceeds, where the host knows one. Kernels then skip work that would come to nothing."""
 
     @classmethod
     def from_positions(cls, position_ids: Tensor) -> "Documents":

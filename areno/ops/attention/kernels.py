@@ -24,7 +24,7 @@ LARGE_TILES = {
     64: ((64, 128, 4, 2), (64, 64, 4, 2), (128, 64, 4, 2)),
     128: ((64, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 2)),
     256: ((128, 64, 8, 2),),
-    512: ((128, 32, 8, 2),),
+    512: ((64, 32, 4, 3),),
 }
 SMALL_TILES = {
     64: ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
@@ -52,13 +52,13 @@ class CausalAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor, ends: Tensor,
-        scale: float, window: int | None, softcap: float | None,
+        scale: float, window: int, softcap: float | None,
     ) -> Tensor:  # fmt: skip
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         (batch, length, heads, dim), (kv_heads, v_dim) = q.shape, v.shape[2:]
         padded = ceil_div(length, LARGEST_TILE.value) * LARGEST_TILE.value
         out, lse = q.new_empty(batch, length, heads, v_dim), q.new_empty(batch, heads, padded, dtype=torch.float32)
-        ctx.sizes = (length, window or length, scale, heads, kv_heads, dim, v_dim, softcap)
+        ctx.sizes = (length, window, scale, heads, kv_heads, dim, v_dim, softcap)
         tile, columns = _tiles(q, v)[0], min(tile_width(v_dim), MOST_COLUMNS)
         grid = (batch * heads, padded // tile["QUERIES"], ceil_div(v_dim, columns))
         keys, values = _whole_heads(k, tile["KEYS"]), in_tiles(v, tile["KEYS"], columns)

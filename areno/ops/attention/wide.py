@@ -23,7 +23,9 @@ from areno.ops.launch import Relaunched
 
 SCRATCH_BYTES = 2**29 + 2**26
 WIDEST_BAND, NARROWEST_BAND = 2048 + 128, 512
-"""In tokens. A row that is too long for the scratch narrows the band, but only so far that the rounds' sums stay cheap."""
+"""In tokens. A row too long for the scratch narrows the band, but only so far that the rounds' sums stay cheap."""
+SHARE = 4
+"""Tiles of keys for one program of `_pair_gradients`."""
 
 
 class Tiles(NamedTuple):
@@ -38,17 +40,13 @@ class Tiles(NamedTuple):
     key_columns: int
     sum_stages: int
     warps: int
-    flatten: bool = False
-
-
-TUNE: dict = {}
 
 
 def _tiles(q: Tensor) -> Tiles:
     if q.dtype == torch.float32:
         return Tiles(32, 32, 2, 16, 64, 64, 2, 4)
     if has_large_shared_memory(q):
-        return Tiles(128, 64, 3, 64, 256, 128, 4, 8)._replace(**TUNE)
+        return Tiles(128, 64, 3, 64, 256, 128, 4, 8)
     return Tiles(64, 64, 3, 32, 128, 128, 4, 4)
 
 
@@ -72,7 +70,7 @@ def _pair_gradients(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOUT: tl.tensor, STARTS: tl.tensor, LSE: tl.tensor, DELTA: tl.tensor,
     P: tl.tensor, DS: tl.tensor, length: int, window: int, first_head: int, heads: int, near: int, band: int,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SOFTCAP: tl.constexpr, TILE: tl.constexpr, PART: tl.constexpr, FLATTEN: tl.constexpr, SHARE: tl.constexpr,
+    SOFTCAP: tl.constexpr, TILE: tl.constexpr, PART: tl.constexpr, SHARE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes p and ds for some tiles of keys, from `near` to `near + band` tiles before a tile of queries.
 
@@ -85,9 +83,7 @@ def _pair_gradients(
     statistic = (row.to(tl.int64) * HEADS + head) * padded(length) + query
     lse, delta = tl.load(LSE + statistic), tl.load(DELTA + statistic)
     nearest = tl.program_id(0) % tl.cdiv(band, SHARE) * SHARE
-    for slot in tl.range(
-        nearest, tl.minimum(tl.minimum(nearest + SHARE, band), own - begin // TILE + 1 - near), flatten=FLATTEN
-    ):
+    for slot in range(nearest, tl.minimum(tl.minimum(nearest + SHARE, band), own - begin // TILE + 1 - near)):
         first = (own - near - slot) * TILE
         s, dp = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
         for start in range(0, max(DIM, V_DIM), PART):
@@ -206,23 +202,17 @@ def wide_backward(
         partial = x.new_empty(shape, dtype=torch.float32) if rounds.band < rounds.reach else None
         pairs = in_tiles(pairs, t.depth, t.tile) if for_keys else in_tiles(pairs, t.tile, t.depth)
         tensors = pairs, in_tiles(x, t.depth, columns), ends if for_keys else starts, partial, result
-        sums.append(
-            (
-                summed,
-                ceil_div(width, columns),
-                tensors,
-                (factor, all_heads, kv_heads, width, for_keys, t.tile, t.depth, columns),
-            )
-        )
+        constants = factor, all_heads, kv_heads, width, for_keys, t.tile, t.depth, columns
+        sums.append((summed, ceil_div(width, columns), tensors, constants))
     tensors = *(in_tiles(x, t.tile, t.part) for x in (q, k, v, dout)), starts, lse, delta
-    scratch = [in_tiles(x, t.tile, t.tile) if OPTIONS["tma_store"] else x for x in (p, ds)]
+    scratch = [in_tiles(x, t.tile, t.tile) for x in (p, ds)]
 
     for first_head in range(0, all_heads, rounds.heads):
         heads = min(rounds.heads, all_heads - first_head)
         for near in range(0, rounds.reach, rounds.band):
             numbers = length, window, first_head, heads, near, rounds.band
-            _pair_gradients[batch * heads * ceil_div(rounds.band, OPTIONS["share"]), tiles](
-                *tensors, *scratch, *numbers, scale, all_heads, kv_heads, dim, v_dim, softcap, t.tile, t.part, t.flatten, OPTIONS["share"],
+            _pair_gradients[batch * heads * ceil_div(rounds.band, SHARE), tiles](
+                *tensors, *scratch, *numbers, scale, all_heads, kv_heads, dim, v_dim, softcap, t.tile, t.part, SHARE,
                 num_warps=t.warps, num_stages=t.pair_stages,
             )  # fmt: skip
             for summed, blocks, operands, constants in sums:
@@ -230,6 +220,3 @@ def wide_backward(
                     *operands, *numbers, *constants, num_warps=t.warps, num_stages=t.sum_stages
                 )
     return dq, dk, dv, delta
-
-
-OPTIONS = {"tma_store": True, "share": 4}

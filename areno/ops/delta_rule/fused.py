@@ -15,26 +15,11 @@ from areno.ops.backend import MULTIPROCESSORS, as_rows, ceil_div, dense
 from areno.ops.delta_rule.gradients import span_gradients
 from areno.ops.delta_rule.reference import Options
 from areno.ops.delta_rule.solve import solve_chunks
-from areno.ops.delta_rule.tiling import TUNE, Tiling, tiling
+from areno.ops.delta_rule.tiling import SOLVE_REGISTERS, tiling
 from areno.ops.delta_rule.tokens import FACTORS
-from areno.ops.delta_rule.walks import walk_backward, walk_forward
-from areno.ops.heads import in_tiles as _in_tiles
-from areno.ops.heads import tile_width
+from areno.ops.delta_rule.walks import walk_rows
+from areno.ops.heads import in_tiles, tile_width
 from areno.ops.rehearsal import rehearsed
-
-TMA = {
-    "factors": True,
-    "ahead": None,
-    "solve": False,
-    "walk": True,
-    "walk_store": True,
-    "gradients": False,
-    "gradients_store": False,
-}
-
-
-def in_tiles(x, a, b, key):
-    return _in_tiles(x, a, b) if TMA[key] else x
 
 
 class Operands(NamedTuple):
@@ -57,12 +42,23 @@ class Chunks(NamedTuple):
     through: Tensor
 
 
+class Walk(NamedTuple):
+    """One direction of `walk_rows`."""
+
+    values: Tensor
+    first: Tensor | None
+    last: Tensor | None
+    out: Tensor
+    states: Tensor | None = None
+
+
 def forward(
-    ctx: Any, given: Operands, starts: Tensor | None, options: Options, final: Tensor | None
+    ctx: Any, given: Operands, documents: Documents | None, options: Options, final: Tensor | None
 ) -> tuple[Tensor, Chunks]:
     """o, and the chunks, for the caller to save. The options of the backward pass are left on `ctx`."""
     ctx.options, ctx.tiling = options, tiling(given.v)
-    return _solve_and_walk(ctx, given, starts, final)
+    ctx.longest = documents and documents.longest
+    return _solve_and_walk(ctx, given, documents and documents.starts, final)
 
 
 def _kind(ctx: Any, given: Operands, starts: Tensor | None, *_: Any) -> tuple[Any, ...]:
@@ -79,12 +75,11 @@ def _solve_and_walk(ctx: Any, given: Operands, starts: Tensor | None, final: Ten
     factors = v.new_empty(b * h, padded // tiles.chunk * FACTORS.value, 1, tiles.chunk, dtype=torch.float32)
     chunks = Chunks(a, p, factors, factors.new_empty(b * h, padded // tiles.chunk))
     solve_chunks[padded // tiles.chunk * h, b](
-        *(in_tiles(x, tiles.chunk, tile_width(dk), "solve") for x in (q, k)), g, beta, starts, *chunks, length, padded,
-        *ctx.options, q.stride(1), k.stride(1), h, h // key_heads, dk, tile_width(dk), tiles.chunk,
-        num_warps=tiles.solve.warps, **({"maxnreg": tiles.solve.stages} if tiles.solve.stages > 1 else {})
+        q, k, g, beta, starts, *chunks, length, padded, *ctx.options, q.stride(1), k.stride(1),
+        h, h // key_heads, dk, tile_width(dk), tiles.chunk, maxnreg=SOLVE_REGISTERS,
     )  # fmt: skip
     o = v.new_empty(v.shape)
-    _walk(walk_forward, tiles, q, k, v, chunks, initial, final, o, None)
+    _walk(ctx, q, k, chunks, Walk(v, initial, final, o))
     return o, chunks
 
 
@@ -100,16 +95,13 @@ def backward(
     updates = dk_ if dk == dv else v.new_empty(v.shape)
     states, d_states = (v.new_empty(b * h * (padded // tiles.span), dv, 1, dk) for _ in range(2))
     d_initial = None if initial is None else torch.empty_like(initial)
-    _walk(walk_forward, tiles, q, k, v, chunks, initial, None, updates, states)
-    _walk(walk_backward, tiles, q, k, do, chunks, d_final, d_initial, into.v, d_states)
+    _walk(ctx, q, k, chunks, Walk(v, initial, None, updates, states), Walk(do, d_final, d_initial, into.v, d_states))
 
-    dg, d_beta, keys, values = torch.empty_like(g), torch.empty_like(beta), tile_width(dk), tile_width(dv)
+    dg, d_beta = torch.empty_like(g), torch.empty_like(beta)
     span_gradients[padded // tiles.span * h, b](
-        *(in_tiles(x, tiles.span, keys, "gradients") for x in (q, k)), *(in_tiles(x, tiles.span, values, "gradients") for x in (updates, do, into.v)),
-        *(in_tiles(x, values, keys, "gradients") for x in (states, d_states)), g, beta, starts, chunks.factors,
-        *(in_tiles(x, tiles.span, keys, "gradients_store") for x in (dq, dk_)), dg, d_beta, None if TMA['ahead'] is None else (q, k, updates, do, into.v, states, d_states), length, padded,
-        *ctx.options, *(x.stride(1) for x in (q, k, updates, do, into.v, dq)),
-        h, h // key_heads, dk, dv, keys, values, tiles.chunk, tiles.span, TMA['ahead'], num_warps=tiles.gradients.warps,
+        q, k, updates, do, into.v, states, d_states, g, beta, starts, chunks.factors, dq, dk_, dg, d_beta,
+        length, padded, *ctx.options, *(x.stride(1) for x in (q, k, updates, do, into.v, dq)),
+        h, h // key_heads, dk, dv, tile_width(dk), tile_width(dv), tiles.chunk, tiles.span, num_warps=8,
     )  # fmt: skip
     if h != key_heads:
         torch.sum(dq.unflatten(2, (key_heads, -1)), 3, out=into.q)
@@ -117,21 +109,26 @@ def backward(
     return into._replace(g=dg, beta=d_beta, initial=d_initial)
 
 
-def _walk(
-    kernel: Any, tiles: Tiling, q: Tensor, k: Tensor, v: Tensor, chunks: Chunks,
-    first: Tensor | None, last: Tensor | None, out: Tensor, states: Tensor | None,
-) -> None:  # fmt: skip
-    """Either walk. It starts from the state `first`, and leaves its own in `last`."""
+def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, *walks: Walk) -> None:
+    """The forward walk, and the backward one if it is given."""
+    v, tiles = walks[0].values, ctx.tiling
     (b, length, h, dv), (key_heads, dk), padded = v.shape, k.shape[2:], chunks.a.shape[1]
-    keys, values = tile_width(dk), min(tile_width(dv), tiles.values)
-    walks = b * h * ceil_div(dv, values)
-    segments = max(min(2 * MULTIPROCESSORS // walks, padded // (4 * tiles.chunk)), 1)
-    kernel[walks, segments](
-        *(in_tiles(x, tiles.chunk, keys, "walk") for x in (q, k)), in_tiles(v, tiles.chunk, values, "walk"),
-        *(in_tiles(x, tiles.chunk, tiles.chunk, "walk") for x in chunks[:2]), in_tiles(chunks.factors, 1, tiles.chunk, 'factors'), chunks.through, first, last,
-        in_tiles(out, tiles.chunk, values, "walk_store"), states, length, padded,
-        *(x.stride(1) for x in (q, k, v, out)), h, h // key_heads, dk, dv, keys, values, tiles.chunk, tiles.span,
-        tiles.walk.stages, num_warps=tiles.walk.warps,
+    documents = ceil_div(length, ctx.longest or length)  # at least
+    launch = tiles.narrow_walk if 2 * len(walks) * b * h * documents <= MULTIPROCESSORS else tiles.walk
+    keys, values = tile_width(dk), min(tile_width(dv), launch.columns)
+    rows = b * h * ceil_div(dv, values)
+    segments = max(min(2 * MULTIPROCESSORS // rows, padded // (4 * tiles.chunk)), 1)
+    tensors: list[Any] = [None] * 10
+    strides = [0] * 4
+    for i, (x, first, last, out, states) in enumerate(walks):
+        strides[2 * i : 2 * i + 2] = x.stride(1), out.stride(1)
+        x, out = in_tiles(x, tiles.chunk, values), in_tiles(out, tiles.chunk, values)
+        tensors[5 * i : 5 * i + 5] = x, first, last, out, states
+    walk_rows[rows, segments, len(walks)](
+        *(in_tiles(x, tiles.chunk, keys) for x in (q, k)), *(in_tiles(x, tiles.chunk, tiles.chunk) for x in chunks[:2]),
+        in_tiles(chunks.factors, 1, tiles.chunk), chunks.through, *tensors, length, padded,
+        q.stride(1), k.stride(1), *strides, h, h // key_heads, dk, dv, keys, values, tiles.chunk, tiles.span,
+        launch.stages, num_warps=launch.warps,
     )  # fmt: skip
 
 
@@ -139,12 +136,12 @@ class FusedDeltaRule(torch.autograd.Function):
     """Takes its options, then the `Operands`. Gives o and the last state, which is None unless it is asked for."""
 
     @staticmethod
-    def forward(ctx: Any, starts: Tensor | None, options: Options, return_final: bool, *tensors: Any) -> Any:
-        given, starts = Operands(*map(as_rows, tensors[:3]), *map(dense, tensors[3:])), dense(starts)
+    def forward(ctx: Any, documents: Documents | None, options: Options, return_final: bool, *tensors: Any) -> Any:
+        given = Operands(*map(as_rows, tensors[:3]), *map(dense, tensors[3:]))
         b, _, h, dv = given.v.shape
         final = given.v.new_empty(b, h, given.k.shape[3], dv, dtype=torch.float32) if return_final else None
-        o, chunks = forward(ctx, given, starts, options, final)
-        ctx.save_for_backward(starts, *chunks, *given)
+        o, chunks = forward(ctx, given, documents, options, final)
+        ctx.save_for_backward(documents and documents.starts, *chunks, *given)
         return o, final
 
     @staticmethod
@@ -162,6 +159,6 @@ def fused_delta_rule(
 ) -> tuple[Tensor, Any]:  # fmt: skip
     """Float16 is widened first. The updates shrink with beta, and their gradients too, which its range cannot follow."""
     wide = (x.float() if x.dtype == torch.float16 else x for x in (q, k, v))
-    starts = None if seq_idx is None else Documents.from_seq_idx(seq_idx).starts
-    o, final = FusedDeltaRule.apply(starts, options, return_final, *wide, g, beta, initial)
+    documents = None if seq_idx is None else Documents.from_seq_idx(seq_idx)
+    o, final = FusedDeltaRule.apply(documents, options, return_final, *wide, g, beta, initial)
     return o.to(v.dtype), final

@@ -15,9 +15,9 @@ the loss, so dg_t adds the readers' shares from t on and takes away those of the
 import triton
 import triton.language as tl
 
-from areno.ops.delta_rule.tokens import FACTORS, NORM_K, NORM_Q, border_decays, load_tokens, pair_decays
+from areno.ops.delta_rule.tokens import FACTORS, NORM_K, NORM_Q, border_decays, load_tokens, decayed
 from areno.ops.device import dot, narrow, store
-from areno.ops.heads import load_head, prefetch_head, store_head
+from areno.ops.heads import load_head, store_head
 from areno.ops.launch import Relaunched
 
 
@@ -45,62 +45,51 @@ def _add_in_document(a: tl.tensor, a_begin: tl.tensor, b: tl.tensor, b_begin: tl
 def span_gradients(
     Q: tl.tensor, K: tl.tensor, U: tl.tensor, DO: tl.tensor, D_V: tl.tensor, STATES: tl.tensor, D_STATES: tl.tensor,
     G: tl.tensor, BETA: tl.tensor, STARTS: tl.tensor, FACTOR: tl.tensor,
-    D_Q: tl.tensor, D_K: tl.tensor, D_G: tl.tensor, D_BETA: tl.tensor, RAW: tl.tuple, length: int, padded: int,
+    D_Q: tl.tensor, D_K: tl.tensor, D_G: tl.tensor, D_BETA: tl.tensor, length: int, padded: int,
     SCALE: tl.constexpr, NORMALIZE: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     U_STRIDE: tl.constexpr, DO_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr, DQK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
-    VALUES: tl.constexpr, CHUNK: tl.constexpr, SPAN: tl.constexpr, AHEAD: tl.constexpr,
+    VALUES: tl.constexpr, CHUNK: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """D_Q and D_K have all the heads, for the caller to sum over each group. U may lie where D_K goes."""
     head, first, row = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * SPAN, tl.program_id(1)
     sequence, index = row * HEADS + head, tl.arange(0, SPAN)
     own, shared = (row, head, first, 0), (row, head // GROUP, first, 0)
     border = (sequence * (padded // SPAN) + first // SPAN, 0, 0, 0)
-    if RAW is not None:
-        ahead = tl.program_id(0) + AHEAD
-        h2, f2, r2 = ahead % HEADS, ahead % tl.num_programs(0) // HEADS * SPAN, row + ahead // tl.num_programs(0)
-        b2 = ((r2 * HEADS + h2) * (padded // SPAN) + f2 // SPAN, 0, 0, 0)
-        if r2 < tl.num_programs(1):
-            prefetch_head(RAW[2], (r2, h2, f2, 0), length, U_STRIDE, DV, SPAN)
-            prefetch_head(RAW[3], (r2, h2, f2, 0), length, DO_STRIDE, DV, SPAN)
-            prefetch_head(RAW[4], (r2, h2, f2, 0), length, DV_STRIDE, DV, SPAN)
-            prefetch_head(RAW[5], b2, DV, DK, DK, VALUES)
-            prefetch_head(RAW[1], (r2, h2 // GROUP, f2, 0), length, K_STRIDE, DK, SPAN)
-            prefetch_head(RAW[0], (r2, h2 // GROUP, f2, 0), length, Q_STRIDE, DK, SPAN)
-            prefetch_head(RAW[6], b2, DV, DK, DK, VALUES)
     FACTOR += (sequence.to(tl.int64) * padded + first + index // CHUNK * CHUNK) * FACTORS + index % CHUNK
     norm_q, norm_k = tl.load(FACTOR + NORM_Q * CHUNK), tl.load(FACTOR + NORM_K * CHUNK)
-    beta, level, begin = load_tokens(G, BETA, STARTS, row, head, first, length, HEADS, SPAN)
+    state = load_head(STATES, border, DV, DK, DK, VALUES, KEYS)
+    d_state = load_head(D_STATES, border, DV, DK, DK, VALUES, KEYS)
     u = load_head(U, own, length, U_STRIDE, DV, SPAN, VALUES)
     do = load_head(DO, own, length, DO_STRIDE, DV, SPAN, VALUES)
-    dv = load_head(D_V, own, length, DV_STRIDE, DV, SPAN, VALUES)
+    beta, level, begin = load_tokens(G, BETA, STARTS, row, head, first, length, HEADS, SPAN)
     since, until, through = border_decays(level, begin)
+    crossing = through * tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
+    writers = level - tl.log2(norm_k)
 
-    decay = pair_decays(level, level - tl.log2(norm_k), begin)
-    D = narrow(dot(do, tl.trans(u)) * decay * (norm_q * SCALE)[:, None], u.dtype)
-    M, itself = dot(dv, tl.trans(u)), index[:, None] == index[None, :]
-    d_beta = tl.sum(tl.where(itself, M, 0.0), 1) / beta / beta
-    M = narrow(tl.where(itself, 0.0, M * decay * -norm_k[:, None]), u.dtype)
-
-    state = load_head(STATES, border, DV, DK, DK, VALUES, KEYS)
+    # The order of what follows keeps the registers from spilling: D is used up before M is made.
     k = load_head(K, shared, length, K_STRIDE, DK, SPAN, KEYS)
     q = load_head(Q, shared, length, Q_STRIDE, DK, SPAN, KEYS)
+    D = narrow(dot(do, tl.trans(u)) * SCALE * decayed(level + tl.log2(norm_q), writers, begin, 0), u.dtype)
     dq = dot(D, k, dot(do, state) * (since * norm_q * SCALE)[:, None])
     query_reads = _share(q, dq)
     store_head(D_Q, own, length, DQK_STRIDE, DK, _through_norm(q, dq, query_reads, norm_q, NORMALIZE))
+    dv = load_head(D_V, own, length, DV_STRIDE, DV, SPAN, VALUES)
+    dk = dot(tl.trans(D), q)
 
-    dk = dot(M, k, dot(dv, state) * -(since * norm_k)[:, None])
-    key_reads = _share(k, dk)
-    dk = dot(tl.trans(M), k, dot(tl.trans(D), q, dk))
-    key_writes = _share(k, dk) - key_reads
+    M = dot(dv, tl.trans(u))
+    d_beta = tl.sum(tl.where(index[:, None] == index[None, :], M, 0.0), 1) / beta / beta
+    M = narrow(-M * decayed(level + tl.log2(norm_k), writers, begin, 1), u.dtype)
+    dk = dot(tl.trans(M), k, dk)
+    read = dot(M, k, dot(dv, state) * -(since * norm_k)[:, None])
+    key_writes, key_reads = _share(k, dk), _share(k, read)
+    dk += read
     d_state = load_head(D_STATES, border, DV, DK, DK, VALUES, KEYS)
     leaving = dot(u, d_state) * (until * norm_k)[:, None]
     leaving_writes = _share(k, leaving)
     dk = _through_norm(k, dk + leaving, key_reads + key_writes + leaving_writes, norm_k, NORMALIZE)
     store_head(D_K, own, length, DQK_STRIDE, DK, dk)
 
-    state = load_head(STATES, border, DV, DK, DK, VALUES, KEYS)
-    crossing = through * tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
     later, _ = tl.associative_scan((query_reads + key_reads - key_writes, begin), 0, _add_in_document, reverse=True)
     dg = later + (tl.cumsum(leaving_writes, 0) - leaving_writes) + crossing
     at, inside = (row.to(tl.int64) * length + first + index) * HEADS + head, first + index < length

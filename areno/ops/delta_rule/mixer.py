@@ -35,7 +35,7 @@ class FusedMixer(torch.autograd.Function):
         raw, z, b, a = layout.split(projected)
         g, beta = gates.forward(b, a, A_log, dt_bias)
         given = Operands(*layout.heads(convolution.forward(raw, taps, None, seq_idx, silu=True)), g, beta)
-        o, chunks = fused.forward(ctx, given, starts, Options(layout.dk**-0.5, normalize_qk=True), None)
+        o, chunks = fused.forward(ctx, given, documents, Options(layout.dk**-0.5, normalize_qk=True), None)
         ctx.save_for_backward(projected, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks)
         ctx.layout, ctx.norm = layout, norm
         return gated_norm.forward(o.flatten(2), z, weight, norm)

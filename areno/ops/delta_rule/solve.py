@@ -19,7 +19,7 @@ from areno.ops.delta_rule.tokens import (
     WRITE,
     border_decays,
     load_tokens,
-    pair_decays,
+    decayed,
 )
 from areno.ops.device import dot, narrow, store
 from areno.ops.heads import load_head
@@ -29,30 +29,30 @@ NORM_EPS = tl.constexpr(reference.NORM_EPS)
 
 
 @triton.jit
-def _inverse_norms(x: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
-    norms = tl.full((x.shape[0],), 1.0, tl.float32)
+def _inverse_norms(products: tl.tensor, eye: tl.tensor, NORMALIZE: tl.constexpr) -> tl.tensor:
+    """From the diagonal of X Xᵀ, which spares X itself a trip through the registers."""
+    norms = tl.full((products.shape[0],), 1.0, tl.float32)
     if NORMALIZE:
-        norms = tl.rsqrt(tl.sum(x.to(tl.float32) * x.to(tl.float32), 1) + NORM_EPS)
+        norms = tl.rsqrt(tl.sum(tl.where(eye, products, 0.0), 1) + NORM_EPS)
     return norms
 
 
 @triton.jit
 def _solve(N: tl.tensor, beta: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """A, by block substitution: each round joins the inverted blocks on the diagonal in pairs.
+    """A. The inverse T is found by block substitution: each round joins the inverted blocks on the diagonal in pairs.
 
-    The rounds build the B of A = diag(beta) - diag(beta) B diag(beta). Unlike A's, its entries do not shrink with beta,
-    so float16 can hold them, with three more bits than bfloat16. The sums are float32.
+    The sums are float32. Their operands may be float16, which has three more bits than bfloat16 but a small range. A row
+    of T shrinks with its beta, so the last step, T = I - diag(beta) N T, finds the rows again at their full precision.
     """
     index = tl.arange(0, N.shape[0])
     apart = index[:, None] ^ index[None, :]  # its highest bit is the size of the blocks that an entry joins
-    eye = tl.where(apart == 0, 1.0, 0.0)
-    B = tl.where(apart == 1, N, 0.0)
-    N = narrow(N, OPERAND)
+    below, N = N * -beta[:, None], narrow(N, OPERAND)
+    T = tl.where(apart == 0, 1.0, tl.where(apart == 1, below, 0.0))
+    below = narrow(below, OPERAND)
     for bit in range(1, N.shape[0].value.bit_length() - 1):
-        joining = tl.where(apart >> bit == 1, N, 0.0).to(OPERAND)
-        left, right = narrow(eye - B * beta[None, :], OPERAND), narrow(eye - beta[:, None] * B, OPERAND)
-        B = dot(narrow(dot(left, joining), OPERAND), right, B)
-    return beta[:, None] * (eye - B * beta[None, :])
+        blocks, joining = narrow(T, OPERAND), tl.where(apart >> bit == 1, below, 0.0).to(OPERAND)
+        T = dot(narrow(dot(blocks, joining), OPERAND), blocks, T)
+    return tl.where(apart == 0, 1.0, dot(N, narrow(T, OPERAND)) * -beta[:, None]) * beta[None, :]
 
 
 @Relaunched
@@ -70,7 +70,10 @@ def solve_chunks(
     k = load_head(K, (row, head // GROUP, first, 0), length, K_STRIDE, DK, CHUNK, KEYS)
     beta, level, begin = load_tokens(G, BETA, STARTS, row, head, first, length, HEADS, CHUNK)
     since, until, through = border_decays(level, begin)
-    norm_q, norm_k = _inverse_norms(q, NORMALIZE), _inverse_norms(k, NORMALIZE)
+    i, j = index[:, None], index[None, :]
+    norm_q = _inverse_norms(dot(q, tl.trans(q)), i == j, NORMALIZE)
+    keys = dot(k, tl.trans(k))
+    norm_k = _inverse_norms(keys, i == j, NORMALIZE)
 
     FACTOR += (sequence * padded + first) * FACTORS + index
     tl.store(FACTOR + READ_Q * CHUNK, since * norm_q * SCALE)
@@ -80,9 +83,8 @@ def solve_chunks(
     tl.store(FACTOR + NORM_K * CHUNK, norm_k)
     tl.store(THROUGH + (sequence * padded + first) // CHUNK, through)
 
-    i, j = index[:, None], index[None, :]
-    decay = pair_decays(level, level - tl.log2(norm_k), begin)
+    decay = decayed(level, level - tl.log2(norm_k), begin, 0)
     square = (sequence * padded + first) * CHUNK + (i * CHUNK + j)
     store(P + square, dot(q, tl.trans(k)) * decay * (norm_q * SCALE)[:, None])
-    N = tl.where(i > j, dot(k, tl.trans(k)) * decay * norm_k[:, None], 0.0)
+    N = tl.where(i > j, keys * decay * norm_k[:, None], 0.0)
     store(A + square, _solve(N, beta, tl.float32 if k.dtype == tl.float32 else tl.float16))

@@ -47,11 +47,11 @@ def border_decays(level: tl.tensor, begin: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
-def pair_decays(readers: tl.tensor, writers: tl.tensor, begin: tl.tensor) -> tl.tensor:
-    """Γ from the two levels, [readers, writers]. It is 0 unless the reader follows the writer in one document, or is it.
+def decayed(readers: tl.tensor, writers: tl.tensor, begin: tl.tensor, GAP: tl.constexpr) -> tl.tensor:
+    """Γ from the two levels. It is 0 unless the reader comes GAP tokens or more after the writer, in its document.
 
-    A factor on either side is best added to its level as a logarithm. A vector along the columns takes many registers.
+    A factor on either side is best added to its level as a logarithm: a vector along the columns takes many registers.
     """
     i, j = tl.arange(0, begin.shape[0])[:, None], tl.arange(0, begin.shape[0])[None, :]
-    sees = (j >= begin[:, None]) & (j <= i)
+    sees = (j >= begin[:, None]) & (j <= i - GAP)
     return tl.exp2(tl.where(sees, readers[:, None] - writers[None, :], -float("inf")))

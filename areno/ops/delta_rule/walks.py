@@ -58,102 +58,83 @@ def _block_of_state(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Offsets and mask [VALUES, KEYS] of this program's columns in a caller's state, [b · h, DK, DV]."""
     value, key = start + tl.arange(0, VALUES)[:, None], tl.arange(0, KEYS)[None, :]
-    return sequence * (DK * DV) + key * DV + value, (value < DV) & (key < DK)
+    return sequence.to(tl.int64) * (DK * DV) + key * DV + value, (value < DV) & (key < DK)
 
 
-@Relaunched
-@triton.jit(do_not_specialize=["length", "padded"])
-def walk_forward(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor,
-    INITIAL: tl.tensor, FINAL: tl.tensor, OUT: tl.tensor, STATES: tl.tensor, length: int, padded: int,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+@triton.jit
+def _walk(
+    Q: tl.tensor, K: tl.tensor, X: tl.tensor, A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor,
+    FIRST: tl.tensor, LAST: tl.tensor, OUT: tl.tensor, STATES: tl.tensor, length: int, padded: int,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
-    VALUES: tl.constexpr, CHUNK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    VALUES: tl.constexpr, CHUNK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr, REVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes O to OUT. For the backward pass, given STATES, it writes U instead, and the state that enters each span."""
+    """From the state FIRST to the state LAST. STATES gets the one that the walk brings to each span.
+
+    Forwards X is V, and OUT gets O, or U if there are STATES. In REVERSE, X is dO and OUT gets dV.
+    """
     BLOCKS: tl.constexpr = (DV + VALUES - 1) // VALUES
     sequence, start = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * VALUES
     row, head, chunks = sequence // HEADS, sequence % HEADS, padded // CHUNK
     THROUGH += sequence.to(tl.int64) * chunks
-    begin, own, end = _segment(THROUGH, chunks, False)
-    in_state, inside = _block_of_state(sequence.to(tl.int64), start, DK, DV, KEYS, VALUES)
+    begin, own, end = _segment(THROUGH, chunks, REVERSE)
+    in_state, inside = _block_of_state(sequence, start, DK, DV, KEYS, VALUES)
     state = tl.zeros((VALUES, KEYS), tl.float32)
-    if INITIAL is not None:
-        state = tl.load(INITIAL + in_state, inside & (own == 0), 0.0).to(tl.float32)
-
-    for chunk in tl.range(begin, end, num_stages=STAGES):
-        first = chunk * CHUNK
-        k = load_head(K, (row, head // GROUP, first, 0), length, K_STRIDE, DK, CHUNK, KEYS)
-        v = load_head(V, (row, head, first, start), length, V_STRIDE, DV, CHUNK, VALUES)
-        a = load_head(A, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
-        entering = narrow(state, k.dtype)
-        missing = tl.trans(v).to(tl.float32) - dot(entering, tl.trans(k)) * _factor(
-            FACTOR, sequence, chunk, chunks, READ_K, CHUNK
-        )
-        u = dot(narrow(missing, k.dtype), tl.trans(a))
-        if STATES is None:
-            q = load_head(Q, (row, head // GROUP, first, 0), length, Q_STRIDE, DK, CHUNK, KEYS)
-            p = load_head(P, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
-            out = dot(
-                narrow(u, k.dtype),
-                tl.trans(p),
-                dot(entering, tl.trans(q)) * _factor(FACTOR, sequence, chunk, chunks, READ_Q, CHUNK),
-            )
-        else:
-            out = u
-            if (chunk >= own) & (first % SPAN == 0):
-                store_head(STATES, (sequence * (padded // SPAN) + first // SPAN, 0, start, 0), DV, DK, DK, state)
-        state = dot(
-            narrow(u * _factor(FACTOR, sequence, chunk, chunks, WRITE, CHUNK), k.dtype),
-            k,
-            state * tl.load(THROUGH + chunk),
-        )
-        store_head(
-            OUT, (row, head, tl.where(chunk >= own, first, length), start), length, OUT_STRIDE, DV, tl.trans(out)
-        )
-    if FINAL is not None:
-        store(FINAL + in_state, state, inside & (own < end) & (end == chunks))
-
-
-@Relaunched
-@triton.jit(do_not_specialize=["length", "padded"])
-def walk_backward(
-    Q: tl.tensor, K: tl.tensor, DO: tl.tensor, A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor,
-    D_FINAL: tl.tensor, D_INITIAL: tl.tensor, D_V: tl.tensor, D_STATES: tl.tensor, length: int, padded: int,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, DO_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
-    VALUES: tl.constexpr, CHUNK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes dV, and the gradient of the state that leaves each span."""
-    BLOCKS: tl.constexpr = (DV + VALUES - 1) // VALUES
-    sequence, start = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * VALUES
-    row, head, chunks = sequence // HEADS, sequence % HEADS, padded // CHUNK
-    THROUGH += sequence.to(tl.int64) * chunks
-    begin, own, end = _segment(THROUGH, chunks, True)
-    in_state, inside = _block_of_state(sequence.to(tl.int64), start, DK, DV, KEYS, VALUES)
-    d_state = tl.zeros((VALUES, KEYS), tl.float32)
-    if D_FINAL is not None:
-        d_state = tl.load(D_FINAL + in_state, inside & (own == 0), 0.0).to(tl.float32)
+    if FIRST is not None:
+        state = tl.load(FIRST + in_state, inside & (own == 0), 0.0).to(tl.float32)
 
     for step in tl.range(begin, end, num_stages=STAGES):
-        chunk = chunks - 1 - step
-        first = chunk * CHUNK
-        q = load_head(Q, (row, head // GROUP, first, 0), length, Q_STRIDE, DK, CHUNK, KEYS)
+        chunk = chunks - 1 - step if REVERSE else step
+        first, through = chunk * CHUNK, tl.load(THROUGH + chunk)
         k = load_head(K, (row, head // GROUP, first, 0), length, K_STRIDE, DK, CHUNK, KEYS)
-        do = tl.trans(load_head(DO, (row, head, first, start), length, DO_STRIDE, DV, CHUNK, VALUES))
+        x = tl.trans(load_head(X, (row, head, first, start), length, X_STRIDE, DV, CHUNK, VALUES))
         a = load_head(A, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
-        p = load_head(P, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
-        if (step >= own) & (step * CHUNK % SPAN == 0):
-            store_head(D_STATES, (sequence * (padded // SPAN) + first // SPAN, 0, start, 0), DV, DK, DK, d_state)
-        du = dot(
-            do, p, dot(narrow(d_state, k.dtype), tl.trans(k)) * _factor(FACTOR, sequence, chunk, chunks, WRITE, CHUNK)
-        )
-        dv = dot(narrow(du, k.dtype), a)
-        d_state *= tl.load(THROUGH + chunk)
-        d_state = dot(
-            narrow(do.to(tl.float32) * _factor(FACTOR, sequence, chunk, chunks, READ_Q, CHUNK), k.dtype), q, d_state
-        )
-        d_state = dot(narrow(dv * -_factor(FACTOR, sequence, chunk, chunks, READ_K, CHUNK), k.dtype), k, d_state)
-        store_head(D_V, (row, head, tl.where(step >= own, first, length), start), length, DV_STRIDE, DV, tl.trans(dv))
-    if D_INITIAL is not None:
-        store(D_INITIAL + in_state, d_state, inside & (own < end) & (end == chunks))
+        read_k = _factor(FACTOR, sequence, chunk, chunks, READ_K, CHUNK)
+        write = _factor(FACTOR, sequence, chunk, chunks, WRITE, CHUNK)
+        if REVERSE or STATES is None:
+            q = load_head(Q, (row, head // GROUP, first, 0), length, Q_STRIDE, DK, CHUNK, KEYS)
+            p = load_head(P, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
+            read_q = _factor(FACTOR, sequence, chunk, chunks, READ_Q, CHUNK)
+        brought = narrow(state, k.dtype)
+        if STATES is not None:  # noqa: SIM102 (one is known when compiling, the other when running)
+            if (step >= own) & (step * CHUNK % SPAN == 0):
+                store_head(STATES, (sequence * (padded // SPAN) + first // SPAN, 0, start, 0), DV, DK, DK, brought)
+
+        if REVERSE:
+            out = dot(narrow(dot(x, p, dot(brought, tl.trans(k)) * write), k.dtype), a)
+            state = dot(narrow(x.to(tl.float32) * read_q, k.dtype), q, state * through)
+            state = dot(narrow(out * -read_k, k.dtype), k, state)
+        else:
+            out = dot(narrow(x.to(tl.float32) - dot(brought, tl.trans(k)) * read_k, k.dtype), tl.trans(a))
+            written = narrow(out * write, k.dtype)
+            if STATES is None:
+                out = dot(narrow(out, k.dtype), tl.trans(p), dot(brought, tl.trans(q)) * read_q)
+            state = dot(written, k, state * through)
+        # The repeated step stores past the row's end, which is nowhere. Triton cannot pipeline this store under an `if`.
+        store_head(OUT, (row, head, tl.where(step >= own, first, length), start), length, OUT_STRIDE, DV, tl.trans(out))
+    if LAST is not None:
+        store(LAST + in_state, state, inside & (own < end) & (end == chunks))
+
+
+@Relaunched
+@triton.jit(do_not_specialize=["length", "padded"])
+def walk_rows(
+    Q: tl.tensor, K: tl.tensor, A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor,
+    V: tl.tensor, INITIAL: tl.tensor, FINAL: tl.tensor, OUT: tl.tensor, STATES: tl.tensor,
+    DO: tl.tensor, D_FINAL: tl.tensor, D_INITIAL: tl.tensor, D_V: tl.tensor, D_STATES: tl.tensor,
+    length: int, padded: int, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, DO_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
+    VALUES: tl.constexpr, CHUNK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """The forward walk and, given DO, the backward one beside it. Neither needs the other."""
+    if tl.program_id(2) == tl.num_programs(2) - 1:
+        _walk(
+            Q, K, V, A, P, FACTOR, THROUGH, INITIAL, FINAL, OUT, STATES, length, padded,
+            Q_STRIDE, K_STRIDE, V_STRIDE, OUT_STRIDE, HEADS, GROUP, DK, DV, KEYS, VALUES, CHUNK, SPAN, STAGES, False,
+        )  # fmt: skip
+    elif DO is not None:
+        _walk(
+            Q, K, DO, A, P, FACTOR, THROUGH, D_FINAL, D_INITIAL, D_V, D_STATES, length, padded,
+            Q_STRIDE, K_STRIDE, DO_STRIDE, DV_STRIDE, HEADS, GROUP, DK, DV, KEYS, VALUES, CHUNK, SPAN, STAGES, True,
+        )  # fmt: skip
