@@ -102,4 +102,5 @@ def _documents(sizes: NDArray[np.int64]) -> Documents:
     def for_each_token(values: NDArray[np.int64]) -> Tensor:
         return torch.from_numpy(np.repeat(values, sizes.flatten()).reshape(len(sizes), -1).astype(np.int32))
 
-    return Documents(*map(for_each_token, (np.indices(sizes.shape)[1], ends - sizes, ends)), int(sizes.max()))
+    seq_idx, starts = for_each_token(np.indices(sizes.shape)[1]), for_each_token(ends - sizes)
+    return Documents(seq_idx, starts, for_each_token(ends), longest=int(sizes.max()))

@@ -11,12 +11,15 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 from areno import compat
 from areno.layers.linear import join, project
 from areno.layers.norm import epsilon, fusable_norm
-from areno.layers.role import Role, has_cache, stock
+from areno.layers.role import Role, has_cache, stock, too_wide
 from areno.ops.attention import LARGEST_HEAD, causal_attention
 from areno.ops.attention.documents import Documents
 from areno.ops.gated_norm import Norm, apply_gated_norm
 from areno.ops.rotary import rope, split_and_rope
 from areno.ops.rotary.reference import HeadNorm, Heads, split_heads
+
+Tables = tuple[Tensor, Tensor]
+"""cos and sin."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,7 @@ class Attention(Role):
         return None if getattr(module, "is_causal", True) else "it is not causal"
 
     def caveat(self, module: Any) -> str | None:
-        dim = getattr(module, "head_dim", 0)
-        return (
-            f"heads of {dim} take the PyTorch path; the kernels stop at {LARGEST_HEAD}" if dim > LARGEST_HEAD else None
-        )
+        return too_wide(getattr(module, "head_dim", 0), LARGEST_HEAD)
 
     def capturable(self, module: Any) -> bool:
         """Where our kernels do not serve, attention goes document by document, and the host must know the borders."""
@@ -87,14 +87,15 @@ class RotaryAttention(Attention):
             if path is not None:
                 options[option] = attrgetter(path)(module)
         function = attend if "documents" in kwargs else _stock_function(module)
-        out, weights = function(module, *(x.transpose(1, 2) for x in (q, k, v)), attention_mask, **options, **kwargs)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out, weights = function(module, q, k, v, attention_mask, **options, **kwargs)
         out = out.flatten(-2)
         if gate is not None:
             out = apply_gated_norm(out, gate.flatten(-2), None, Norm(0.0, out.shape[-1], False, "sigmoid"))
         return project(out, module.o_proj), weights
 
-    def heads(self, module: Any, hidden: Tensor, tables: Any, kwargs: dict[str, Any]) -> Heads:
-        """Projected, normalised and rotated by the `tables`, which are cos and sin, or None."""
+    def heads(self, module: Any, hidden: Tensor, tables: Tables | None, kwargs: dict[str, Any]) -> Heads:
+        """Projected, normalised and rotated by the `tables`, if there are any."""
         qkv = project(hidden, *self.projections(module)).unflatten(-1, (-1, module.head_dim))
         kv_heads = qkv.shape[-2] // (module.num_key_value_groups * (2 if self.output_gate else 1) + 2)
         norm = head_norm(module.q_norm, module.k_norm, module.head_dim) if self.qk_norm else None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from areno.layers.backbone import by_name
 from areno.layers.linear import join, project
-from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock
+from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock, too_wide
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import use_triton, widen
 from areno.ops.convolution import causal_conv1d
@@ -40,12 +40,7 @@ class GatedDeltaNet(Role):
         return "its convolution is offloaded" if has_foreign_forward(module.conv1d) else None
 
     def caveat(self, module: Any) -> str | None:
-        widest = max(module.head_k_dim, module.head_v_dim)
-        return (
-            f"heads of {widest} take the PyTorch path; the kernels stop at {LARGEST_HEAD}"
-            if widest > LARGEST_HEAD
-            else None
-        )
+        return too_wide(max(module.head_k_dim, module.head_v_dim), LARGEST_HEAD)
 
     def prepare(self, module: Any) -> None:
         join(*[getattr(module, name) for name in self.projections])
@@ -81,10 +76,8 @@ def _regrouped(projected: Tensor, layout: Layout) -> Tensor:
 def _mix(module: Any, projected: Tensor, layout: Layout, documents: Documents | None) -> Tensor:
     """What lies between the projections. `torch.compile` cannot trace its writes to slices, and has nothing to fuse."""
     norm = Norm(module.norm.variance_epsilon, layout.dv, before_gate=True, gate=module.norm.activation)
-    taps, plain_norm = (
-        module.conv1d.weight[:, 0],
-        can_bypass(module.norm) and next(module.norm.children(), None) is None,
-    )
+    taps = module.conv1d.weight[:, 0]
+    plain_norm = can_bypass(module.norm) and next(module.norm.children(), None) is None
     # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
     fits = max(layout.dk, layout.dv) <= LARGEST_HEAD and projected.shape[1] > 1 and projected.numel() > 0
     if use_triton(projected) and fits and plain_norm and projected.dtype != torch.float16:

@@ -38,6 +38,11 @@ class Role:
         raise NotImplementedError
 
 
+def too_wide(head: int, largest: int) -> str | None:
+    """The caveat for a head that no kernel takes."""
+    return f"heads of {head} take the PyTorch path; the kernels stop at {largest}" if head > largest else None
+
+
 def stock(module: nn.Module) -> Callable[..., Any]:
     """The module's own forward."""
     return MethodType(type(module).forward, module)

@@ -17,8 +17,8 @@ from areno.ops.rotary.reference import Heads, split_heads
 class SharedAttention(RotaryAttention):
     """Every head is normalised, values too. A layer without `v_proj` takes its values from `k_proj`.
 
-    A layer with neither reads those that the last layer of its type left in `shared_kv_states`. They keep their place in
-    the graph, so the gradient of every reader flows back to that layer, also under checkpointing.
+    A layer with neither reads those that the last layer of its type left in `shared_kv_states`. They keep their place
+    in the graph, so the gradient of every reader flows back to that layer, also under checkpointing.
     """
 
     name = "attention with shared keys"
@@ -30,10 +30,10 @@ class SharedAttention(RotaryAttention):
 
     def heads(self, module: Any, hidden: Tensor, tables: Any, kwargs: dict[str, Any]) -> Heads:
         qkv = project(hidden, *self.projections(module)).unflatten(-1, (-1, module.head_dim))
-        shared = kwargs["shared_kv_states"]
+        shared, (cos, sin) = kwargs["shared_kv_states"], tables
         if module.is_kv_shared_layer:
             norm = head_norm(module.q_norm, module.q_norm, module.head_dim)
-            q = split_and_rope(qkv if norm else module.q_norm(qkv), *tables, 0, norm).q
+            q = split_and_rope(qkv if norm else module.q_norm(qkv), cos, sin, 0, norm).q
             k, v = (x.transpose(1, 2) for x in shared[module.layer_type])
             return Heads(q, k, v, None)
 
@@ -42,10 +42,10 @@ class SharedAttention(RotaryAttention):
             qkv = torch.cat([qkv, qkv[..., -kv_heads:, :]], -2)
         norm = head_norm(module.q_norm, module.k_norm, module.head_dim)
         if norm and fusable_norm(module.v_norm) and epsilon(module.v_norm) == norm.eps:
-            heads = split_and_rope(qkv, *tables, kv_heads, norm._replace(values=True))
+            heads = split_and_rope(qkv, cos, sin, kv_heads, norm._replace(values=True))
         else:
             q, k, v, _ = split_heads(qkv, kv_heads, gated=False)
-            heads = Heads(rope(module.q_norm(q), *tables), rope(module.k_norm(k), *tables), module.v_norm(v), None)
+            heads = Heads(rope(module.q_norm(q), cos, sin), rope(module.k_norm(k), cos, sin), module.v_norm(v), None)
         if module.store_full_length_kv:
             shared[module.layer_type] = heads.k.transpose(1, 2), heads.v.transpose(1, 2)
         return heads

@@ -43,7 +43,9 @@ class Graphs:
     The weights' gradients must exist: a replay adds to them. So does capturing, which also changes the scorer's mode.
     """
 
-    def __init__(self, scorer: Scorer, shapes: Sequence[Shape], filler: Row, longest: int, device: torch.device) -> None:
+    def __init__(
+        self, scorer: Scorer, shapes: Sequence[Shape], filler: Row, longest: int, device: torch.device
+    ) -> None:
         """The graphs serve sequences of up to `longest` tokens."""
 
         def blank(shape: Shape) -> Batch:

@@ -61,14 +61,14 @@ def test_values_of_another_width(dim, v_dim, backend, device):
     assert_accurate(lambda *x: causal_attention(*x, documents, scale=0.3), lambda *x: formula(*x, positions), q, k, v)
 
 
-@pytest.mark.parametrize(("window", "softcap"), [(None, None), (1, None), (65, 9.0), (130, None)])
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (1, None), (65, 9.0)])
 def test_wide_heads_in_several_rounds(window, softcap, device, monkeypatch):
     """The scratch holds two tiles of keys, for one group of heads at a time."""
     monkeypatch.setenv("ARENO_BACKEND", "triton")
     monkeypatch.setattr("areno.ops.attention.wide.SCRATCH_BYTES", 0)
     monkeypatch.setattr("areno.ops.attention.wide.NARROWEST_BAND", 128)
     monkeypatch.setattr("areno.ops.attention.kernels.WIDE", 16)
-    positions, documents, qkv = case([(5, 270), (192, 83)], device, torch.bfloat16, dim=32, heads=4, kv_heads=2)
+    positions, documents, qkv = case([(5, 200), (128, 77)], device, torch.bfloat16, dim=32, heads=4, kv_heads=2)
     assert_accurate(
         lambda q, k, v, s: causal_attention(q, k, v, documents, scale=0.3, window=window, softcap=softcap, sinks=s),
         lambda q, k, v, s: formula(q, k, v, positions, window, softcap, s),

@@ -11,7 +11,7 @@ ALLOWED = {torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 
 def recurrence(q, k, v, g, beta, state=None, *, seq_idx=None, normalize_qk=True, scale=None):
     """The definition, token by token."""
-    (b, length, h, dv), dk = v.shape, k.shape[-1]
+    (b, _, h, dv), dk = v.shape, k.shape[-1]
     if normalize_qk:
         q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     q, k = (x.repeat_interleave(h // x.shape[2], 2) for x in (q, k))
@@ -98,7 +98,7 @@ def make_hard(case, q, k, v, g, beta):
 
 
 HARD = dict.fromkeys(["no decay", "strong decay", "beta near 0"], ALLOWED[torch.bfloat16])
-# Under one key, each update undoes the last. An output is then the sum of a chunk's 64 rounded updates, all of its size.
+# Under one key, each update undoes the last. An output is then the sum of a chunk's 64 rounded updates of its own size.
 HARD["repeated keys"] = 64**0.5 * torch.finfo(torch.bfloat16).eps / 2
 
 

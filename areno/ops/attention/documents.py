@@ -16,7 +16,7 @@ class Documents(NamedTuple):
     ends: Tensor
     """One past the index of its last token."""
     longest: int | None = None
-    """A length that no document exceeds, where the host knows one. Kernels then skip work that would come to nothing."""
+    """A length that no document exceeds, where the host knows one. Kernels then skip work that would be masked."""
 
     @classmethod
     def from_positions(cls, position_ids: Tensor) -> "Documents":

@@ -201,9 +201,9 @@ def wide_backward(
         shape = (batch * rounds.heads // summed, length, width)
         partial = x.new_empty(shape, dtype=torch.float32) if rounds.band < rounds.reach else None
         pairs = in_tiles(pairs, t.depth, t.tile) if for_keys else in_tiles(pairs, t.tile, t.depth)
-        tensors = pairs, in_tiles(x, t.depth, columns), ends if for_keys else starts, partial, result
+        operands = pairs, in_tiles(x, t.depth, columns), ends if for_keys else starts, partial, result
         constants = factor, all_heads, kv_heads, width, for_keys, t.tile, t.depth, columns
-        sums.append((summed, ceil_div(width, columns), tensors, constants))
+        sums.append((summed, ceil_div(width, columns), operands, constants))
     tensors = *(in_tiles(x, t.tile, t.part) for x in (q, k, v, dout)), starts, lse, delta
     scratch = [in_tiles(x, t.tile, t.tile) for x in (p, ds)]
 

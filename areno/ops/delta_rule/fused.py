@@ -157,7 +157,7 @@ def fused_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
     initial: Tensor | None, seq_idx: Tensor | None, options: Options, return_final: bool,
 ) -> tuple[Tensor, Any]:  # fmt: skip
-    """Float16 is widened first. The updates shrink with beta, and their gradients too, which its range cannot follow."""
+    """Float16 is widened first. The updates and their gradients shrink with beta, which its range cannot follow."""
     wide = (x.float() if x.dtype == torch.float16 else x for x in (q, k, v))
     documents = None if seq_idx is None else Documents.from_seq_idx(seq_idx)
     o, final = FusedDeltaRule.apply(documents, options, return_final, *wide, g, beta, initial)

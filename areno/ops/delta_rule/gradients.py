@@ -15,7 +15,7 @@ the loss, so dg_t adds the readers' shares from t on and takes away those of the
 import triton
 import triton.language as tl
 
-from areno.ops.delta_rule.tokens import FACTORS, NORM_K, NORM_Q, border_decays, load_tokens, decayed
+from areno.ops.delta_rule.tokens import FACTORS, NORM_K, NORM_Q, border_decays, decayed, load_tokens
 from areno.ops.device import dot, narrow, store
 from areno.ops.heads import load_head, store_head
 from areno.ops.launch import Relaunched

@@ -50,8 +50,8 @@ class FusedMixer(torch.autograd.Function):
         do, d_weight = gated_norm.backward(o.flatten(2), z, weight, ctx.norm, upstream, dz, wanted[4])
         qkv = convolution.forward(raw, taps, None, seq_idx, silu=True)
         d_qkv = torch.empty_like(qkv)
-        given, into = Operands(*layout.heads(qkv), g, beta), Operands(*layout.heads(d_qkv))
-        d = fused.backward(ctx, given, starts, Chunks(*chunks), do.view(o.shape), None, into)
+        (q, k, v), into = layout.heads(qkv), Operands(*layout.heads(d_qkv))
+        d = fused.backward(ctx, Operands(q, k, v, g, beta), starts, Chunks(*chunks), do.view(o.shape), None, into)
         d_taps, _ = convolution.backward(raw, taps, None, seq_idx, True, d_qkv, d_raw, wanted[1])
         gates.backward(a, A_log, dt_bias, beta, d.g, d.beta, db, da)
         dA_log = (d.g * g).sum((0, 1)) if wanted[2] else None

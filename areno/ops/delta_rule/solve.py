@@ -18,8 +18,8 @@ from areno.ops.delta_rule.tokens import (
     READ_Q,
     WRITE,
     border_decays,
-    load_tokens,
     decayed,
+    load_tokens,
 )
 from areno.ops.device import dot, narrow, store
 from areno.ops.heads import load_head
@@ -41,8 +41,8 @@ def _inverse_norms(products: tl.tensor, eye: tl.tensor, NORMALIZE: tl.constexpr)
 def _solve(N: tl.tensor, beta: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     """A. The inverse T is found by block substitution: each round joins the inverted blocks on the diagonal in pairs.
 
-    The sums are float32. Their operands may be float16, which has three more bits than bfloat16 but a small range. A row
-    of T shrinks with its beta, so the last step, T = I - diag(beta) N T, finds the rows again at their full precision.
+    The sums are float32. Their operands may be float16, which has three more bits than bfloat16 but a small range. A
+    row of T shrinks with its beta, so the last step, T = I - diag(beta) N T, finds the rows again at full precision.
     """
     index = tl.arange(0, N.shape[0])
     apart = index[:, None] ^ index[None, :]  # its highest bit is the size of the blocks that an entry joins
@@ -63,7 +63,7 @@ def solve_chunks(
     SCALE: tl.constexpr, NORMALIZE: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A and P are [b · h, padded, CHUNK], FACTOR is [b · h, chunks, FACTORS, CHUNK] and THROUGH [b · h, padded / CHUNK]."""
+    """A and P are [b · h, padded, CHUNK], FACTOR is [b · h, chunks, FACTORS, CHUNK] and THROUGH [b · h, chunks]."""
     head, first, row = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * CHUNK, tl.program_id(1)
     index, sequence = tl.arange(0, CHUNK), row.to(tl.int64) * HEADS + head
     q = load_head(Q, (row, head // GROUP, first, 0), length, Q_STRIDE, DK, CHUNK, KEYS)

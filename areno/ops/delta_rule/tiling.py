@@ -8,7 +8,7 @@ from torch import Tensor
 from areno.ops.backend import has_large_shared_memory
 
 SOLVE_REGISTERS = 168
-"""For each thread of `solve_chunks`, so that three programs fit a multiprocessor. Each one waits on its own products."""
+"""For each thread of `solve_chunks`, so that three programs fit a multiprocessor. One alone would mostly wait."""
 
 
 class WalkTile(NamedTuple):

@@ -8,7 +8,7 @@ from areno.ops.device import LOG2_E
 
 LOWEST_G = tl.constexpr(reference.LOWEST_G)
 SMALLEST_BETA = tl.constexpr(2.0**-32)
-"""The gradient of beta is found by dividing by beta, so a smaller one counts as this. Float32 cannot tell them apart."""
+"""The gradient of beta is found by dividing by beta, so a smaller one counts as this. Float32 loses the difference."""
 
 # The rows of the `factors` of a head. The first three are decays, and each includes its vector's norm.
 READ_Q, READ_K, WRITE, NORM_Q, NORM_K = (tl.constexpr(row) for row in range(5))
@@ -17,7 +17,7 @@ FACTORS = tl.constexpr(5)
 
 @triton.jit
 def load_tokens(
-    G: tl.tensor, BETA: tl.tensor, STARTS: tl.tensor, row: int, head: int, first: int, length: int,
+    G: tl.tensor, BETA: tl.tensor, STARTS: tl.tensor, row: tl.tensor, head: int, first: int, length: int,
     HEADS: tl.constexpr, TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """beta; the level, which is the running sum of g in base 2; and where in the tile each token's document starts.

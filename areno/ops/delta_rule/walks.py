@@ -10,7 +10,7 @@ The columns of S do not mix, so a program takes some of them. It holds everythin
 each result is the left operand of the next product, which stays in registers, and each right operand is a tile from
 memory that can be fetched ahead.
 
-No state gets through a chunk that has a document border. A packed row is cut there, into segments that run side by side.
+No state gets through a chunk that has a document border. A packed row is cut there into segments that run side by side.
 """
 
 import triton
@@ -110,7 +110,7 @@ def _walk(
             if STATES is None:
                 out = dot(narrow(out, k.dtype), tl.trans(p), dot(brought, tl.trans(q)) * read_q)
             state = dot(written, k, state * through)
-        # The repeated step stores past the row's end, which is nowhere. Triton cannot pipeline this store under an `if`.
+        # The repeated step stores past the row's end, which is nowhere. Triton cannot pipeline a store under an `if`.
         store_head(OUT, (row, head, tl.where(step >= own, first, length), start), length, OUT_STRIDE, DV, tl.trans(out))
     if LAST is not None:
         store(LAST + in_state, state, inside & (own < end) & (end == chunks))

@@ -25,7 +25,8 @@ TILE, WARPS = 2048, 4
 def _pieces(DIM: tl.constexpr, HALF: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
     """The columns of a head's low, high and, if it has any, remaining values; and which of them exist."""
     half = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
-    columns, exist = (half, HALF + half), (half < HALF, half < HALF)
+    columns: tl.tuple = (half, HALF + half)
+    exist: tl.tuple = (half < HALF, half < HALF)
     if 2 * HALF < DIM:
         rest = 2 * HALF + tl.arange(0, triton.next_power_of_2(DIM - 2 * HALF))[None, :]
         columns, exist = (half, HALF + half, rest), (half < HALF, half < HALF, rest < DIM)
