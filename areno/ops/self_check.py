@@ -62,7 +62,7 @@ def _rope(x: Tensor) -> Tensor:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return causal_attention(q, k, v, _documents(q), scale=1 / 8)
+    return causal_attention(q, k, v, _documents(q), scale=q.shape[3] ** -0.5)
 
 
 def _lora_mlp(x: Tensor, *matrices: Tensor) -> Tensor:
@@ -85,6 +85,11 @@ def _ssd(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor) -> T
     return ops.ssd(x, dt, -A.abs(), B, C, D=D, dt_bias=bias, dt_softplus=True, seq_idx=_documents(x).seq_idx)
 
 
+def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+    seq_idx = _documents(q).seq_idx
+    return ops.gated_delta_rule(q, k, v, -g.abs() / 16, beta.sigmoid(), normalize_qk=True, seq_idx=seq_idx)
+
+
 def _hyper_connection(X: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Tensor:
     u, post, comb = mhc.pre(X, fn / 16, scale, base)
     return mhc.post(u, X, post, comb)
@@ -97,12 +102,16 @@ CASES: dict[str, tuple] = {
     **{name: (getattr(ops, name), _ROWS) for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")},
     "rms_norm": (ops.rms_norm, _ROWS, (128,)),
     "rope": (_rope, (LENGTH, 2, 64)),
-    "causal_attention": (_attention, (1, LENGTH, 2, 64), (1, LENGTH, 1, 64), (1, LENGTH, 1, 64)),
+    **{
+        f"causal_attention, heads of {dim}": (_attention, (1, LENGTH, 2, dim), *[(1, LENGTH, 1, dim)] * 2)
+        for dim in (64, 128, 256, 512)  # each has kernels of its own
+    },
     "lora_mlp": (_lora_mlp, (LENGTH, 64), *[(16, 64), (64, 16)] * 3),
     "linear_logprobs": (_logprobs, (LENGTH, 64), (1000, 64)),
     "causal_conv1d": (_convolution, (1, LENGTH, 64), (64, 4), (64,)),
     "gated_rms_norm": (ops.gated_rms_norm, _ROWS, _ROWS, (128,)),
     "ssd": (_ssd, (1, LENGTH, 4, 32), (1, LENGTH, 4), (4,), (1, LENGTH, 1, 32), (1, LENGTH, 1, 32), (4,)),
+    "gated_delta_rule": (_delta_rule, *[(1, LENGTH, 1, 128)] * 2, (1, LENGTH, 2, 128), *[(1, LENGTH, 2)] * 2),
     "mhc": (_hyper_connection, (32, 4, 64), (24, 256), (3,), (24,)),
 }
 """A function, and the shapes of its arguments."""

@@ -75,8 +75,11 @@ def main():
         return Projection(Dense((draw(sum(heights), width, dtype=dtype).detach(),)), adapters)
 
     documents, table = Documents.from_positions(torch.arange(8)[None]), draw(8, 128).detach()
-    for dim, dtype in [(64, torch.bfloat16), (128, torch.bfloat16), (256, torch.bfloat16), (256, torch.float32)]:
+    for dim, dtype in [*((dim, torch.bfloat16) for dim in (64, 128, 256, 512)), (512, torch.float32)]:
         both_ways(causal_attention(*(draw(1, 8, 2, dim, dtype=dtype) for _ in "qkv"), documents, scale=0.1))
+    for dtype in torch.bfloat16, torch.float32:
+        x, g = draw(1, 8, 2, 128, dtype=dtype), draw(1, 8, 2, dtype=torch.float32)
+        both_ways(ops.gated_delta_rule(x, x, x, g, g, normalize_qk=True, seq_idx=documents.seq_idx))
     for dtype, rank in [
         (torch.bfloat16, 32),
         (torch.bfloat16, LARGEST_FUSED_RANK),

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from areno import ops
-from areno.ops.norm import rms_norm_of_stream
+from areno.ops.norm import closing_norm, rms_norm_of_stream
 from tests.ops.accuracy import DTYPES, assert_accurate
 
 
@@ -36,6 +36,19 @@ def test_the_gradient_that_bypasses_the_norm_is_added(used, backend, device):
     x, weight = torch.randn(5, 48, device=device), torch.randn(48, device=device)
     assert_accurate(
         lambda x: rms_norm_of_stream(x, None, weight, 1e-3, 0.0)[used], lambda x: (formula(x, weight), x * 1)[used], x
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scalar", [None, 0.75])
+def test_a_closing_norm_adds_to_the_stream_and_scales_it(scalar, dtype, backend, device):
+    x, stream = torch.randn(2, 3, 5, 72, device=device, dtype=dtype)
+    weight, factor = torch.randn(72, device=device, dtype=dtype), scalar and x.new_tensor([scalar])
+    assert_accurate(
+        lambda x, stream: closing_norm(x, stream, weight, factor, 1e-3, 0.0),
+        lambda x, stream: (stream + formula(x, weight.to(x.dtype))) * (scalar or 1),
+        x,
+        stream,
     )
 
 
