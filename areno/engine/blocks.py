@@ -42,7 +42,8 @@ def recording_blocks(module: nn.Module, found: dict[str, Tensor], lead: dict[str
 
     def follow(name: str, x: Tensor) -> Tensor:
         found[name] = x.detach().clone()
-        return lead[name] + (x - x.detach()) if name in lead and lead[name].shape == x.shape else x
+        # Either way the result is a new tensor, whose gradient leaves out any use of `x` inside the block.
+        return lead[name] + (x - x.detach()) if name in lead and lead[name].shape == x.shape else x.clone()
 
     def visit(path: str, hidden: Tensor) -> Tensor:
         hidden = follow(f"the output of {path}", hidden)
