@@ -44,9 +44,9 @@ def encoder_and_truth(style, kind):
     return Encoder(styles.tokenizer(style, kind)), styles.tokenizer(style, kind, tagged=True)
 
 
-def conversations(pieces):
+def conversations(pieces, opening=""):
     text = st.lists(st.sampled_from(pieces), min_size=1, max_size=5).map("".join).filter(str.strip)
-    text = text.filter(lambda text: text.count("<think>") < 2)
+    text = st.tuples(st.sampled_from(["", opening]), text).map("".join)
     turns = st.lists(text, min_size=2, max_size=7).map(lambda texts: chat(*texts))
     return st.builds(lambda system, turns: [SYSTEM] * system + turns, st.booleans(), turns)
 
@@ -82,7 +82,7 @@ def test_answers_and_their_end_of_turn_are_trained(style, expected):
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @pytest.mark.parametrize("style", styles.TEMPLATES)
-@given(conversations(["yes", "the answer", " ", "\n", "é", "assistant\n", "[/INST]", "<b>", "<think>why</think>"]))
+@given(conversations(["yes", "the answer", " ", "\n", "é", "assistant\n", "[/INST]", "<b>"], "<think>why</think>so"))
 def test_each_answer_follows_its_prompt_and_is_what_generation_tags_mark(style, kind, messages):
     if style == "gemma":
         messages = [message for message in messages if message["role"] != "system"]
