@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from areno.errors import InputError
-from areno.notices import showing_notices
+from areno.notices import printable_output, showing_notices, tell
 from areno.version import __version__
 
 # In the order that `areno --help` shows them.
@@ -52,8 +52,8 @@ for _name in COMMANDS:
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 when done, 2 when the user's input is wrong, 1 for anything else."""
     try:
-        with showing_notices():
+        with showing_notices(), printable_output():
             app(arguments, prog_name="areno")
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         sys.exit(2)

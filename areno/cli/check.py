@@ -1,5 +1,7 @@
 """`areno check`."""
 
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from areno.errors import InputError
+from areno.notices import printable
 
 if TYPE_CHECKING:
     from areno.data import Prepared
@@ -60,7 +63,7 @@ def _protect_inputs(dump: Path, source: str, recipe: "Recipe") -> None:
 
 
 def _show_rows(data: "Prepared", tokenizer: Any, count: int, form: "RowForm") -> None:
-    from areno.data.display import CLOSE, OPEN, highlighted, nearby, printable
+    from areno.data.display import CLOSE, OPEN, highlighted, nearby
 
     titles = ["" if kind == "conversation" else f", {kind}" for kind in form.sequences]
     legend = f", {OPEN}trained{CLOSE} in brackets" if form.has_answers else ""
@@ -95,13 +98,13 @@ def _describe_run(recipe: "Recipe", data: "Prepared") -> Iterator[str]:
 
 
 def _section(title: str, lines: Iterable[str]) -> None:
-    from areno.data.display import printable
-
     _print(title, "bold")
-    _print("".join(f"  {printable(line)}\n" for line in lines))
+    print("".join(f"  {line}\n" for line in lines))
 
 
 def _print(text: Any, style: str | None = None) -> None:
+    """In colour, so `text` must be `printable` already."""
     from rich.console import Console
 
-    Console(markup=False, highlight=False, emoji=False, soft_wrap=True).print(text, style=style)
+    file = getattr(sys.stdout, "unfiltered", None) if sys.stdout.isatty() or "FORCE_COLOR" in os.environ else None
+    Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True).print(text, style=style)

@@ -1,10 +1,11 @@
 """`areno export`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+
+from areno.notices import tell
 
 
 def export(
@@ -30,6 +31,6 @@ def export(
     try:
         export_run(run, to, form, dtype=dtype, quantize=quantize, llama_cpp=llama_cpp)
     except ExportError as error:
-        print(f"error: {error}. Nothing was exported", file=sys.stderr)
+        tell(f"error: {error}. Nothing was exported")
         raise typer.Exit(1) from None
     print(to / "model.gguf" if form == "gguf" else to)

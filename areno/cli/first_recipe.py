@@ -3,12 +3,17 @@
 import json
 import os
 import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from areno.data import Dataset, load_tokenizer, prepare, samples
+from areno.data.layouts import LayoutError, classifier_columns, count_known, find_layout
+from areno.data.readers import read_source
 from areno.models.load import load_config
 from areno.recipe import Recipe, load_recipe, method_of
 from areno.recipe.keys import SCHEMA_FILE
+from areno.recipe.schema import Columns
 from areno.trainer.estimate import Estimate, estimate_run, gigabytes
 
 LONGEST = 8192
@@ -19,6 +24,7 @@ FEWEST_ROWS_FOR_EVAL = 20
 
 def first_recipe(start: Recipe, path: Path) -> str:
     """The text of a recipe to be saved at `path`. Of `start`, the model, the data and its columns count."""
+    start.data.columns = start.data.columns or _classifier_columns(start)
     first = next(samples(start, "train"), None)
     method = "dpo" if first and first.rejected else "sft"
     is_text = first is not None and first.text is not None
@@ -46,6 +52,17 @@ def first_recipe(start: Recipe, path: Path) -> str:
     return "".join(f"{line:32}  # {reason}\n" if reason else f"{line}\n" for line, reason in lines)
 
 
+def _classifier_columns(recipe: Recipe) -> Columns | None:
+    """The text and its label, if the rows have such columns and are no conversations."""
+    first = next(read_source(recipe.data.train[0], partial(count_known, ())), None)
+    if not first or not (columns := classifier_columns(tuple(first.values))):
+        return None
+    with suppress(LayoutError):
+        if "text" not in find_layout(tuple(first.values), (), method_of(recipe)):
+            return None
+    return Columns(**columns)
+
+
 def _about_memory(memory: Estimate) -> str:
     facts = f"Needs at least about {gigabytes(memory.least)}; {memory.device} has {gigabytes(memory.available)}."
     return facts if memory.fits else f"{facts} Choose a smaller model."
@@ -64,7 +81,8 @@ def _data_lines(recipe: Recipe, rows: Dataset, folder: Path) -> list[tuple[str, 
     lines = [("data:", ""), (f"  train: {_scalar(_relative(str(data.train[0].path), folder))}", f"{len(rows):,} rows")]
     if data.columns:
         pairs = (f"{part}: {_scalar(name)}" for part, name in data.columns.model_dump(exclude_none=True).items())
-        lines.append((f"  columns: {{{', '.join(pairs)}}}", ""))
+        reason = "a classifier; without `label`, the text itself is learnt" if data.columns.label else ""
+        lines.append((f"  columns: {{{', '.join(pairs)}}}", reason))
     if len(rows) >= FEWEST_ROWS_FOR_EVAL:
         share = float(f"{min(0.1 if len(rows) < 1000 else 0.05, MOST_EVAL_ROWS / len(rows)):.1g}")
         lines.append((f"  eval: {share:g}", f"holds out about {round(share * len(rows)):,} rows; or name a file"))
@@ -96,4 +114,4 @@ def _relative(path: str, folder: Path) -> str:
 def _scalar(text: str) -> str:
     """Quoted, unless YAML is sure to read it as this very string."""
     plain = re.fullmatch(r"(\.\.?/|[A-Za-z])[\w./-]*", text) and text.lower() not in ("true", "false", "null")
-    return text if plain else json.dumps(text, ensure_ascii=False)
+    return text if plain else json.dumps(text, ensure_ascii=not text.isprintable())

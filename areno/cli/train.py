@@ -1,13 +1,12 @@
 """`areno train`"""
 
 import os
-import sys
 from typing import Annotated
 
 import typer
 
 from areno.errors import InputError
-from areno.notices import speaks
+from areno.notices import speaks, tell
 
 
 def train(
@@ -41,7 +40,7 @@ def train(
         raise typer.Exit(2) from None
     except RunStoppedError as stop:
         if speaks():
-            print(stop, file=sys.stderr)
+            tell(stop)
         raise typer.Exit(1) from None
 
     from areno.trainer.distributed.devices import leave

@@ -18,7 +18,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from areno.data.encoder import Encoder
 from areno.data.outcomes import RowRules, encode_samples
-from areno.data.readers import files_of, format_of, hub_dataset, name_of
+from areno.data.readers import data_files, files_of, hub_dataset
 from areno.data.sample import Sample, chosen_columns, read_samples
 from areno.data.store import Store, write_store
 from areno.errors import InputError
@@ -34,12 +34,12 @@ def cache_folder() -> Path:
 
 def open_store(source: Source, recipe: Recipe, encoder: Encoder, rules: RowRules) -> Store:
     """Any number of processes may call this at once. One encodes, and the others wait for it."""
-    paths = files_of(source)
-    files = [source.hub] if source.hub else [name_of(source, path) for path in paths]
+    found = data_files(source)
+    files = [source.hub] if source.hub else [file.name for file in found]
     if source.hub:
         content = hub_dataset(source)._fingerprint  # noqa: SLF001 (the only name that `datasets` has for its hash)
     else:
-        content = [(format_of(path), _file_hash(path)) for path in paths]
+        content = [[file.selection for file in found], [_file_hash(path) for path in files_of(source)]]
     settings = [source.encoding, source.limit, chosen_columns(source, recipe), asdict(rules)]
     key = json.dumps([content, settings, encoder.fingerprint, _code_hash()])
     folder = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]

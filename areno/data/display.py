@@ -1,6 +1,5 @@
 """A data summary and encoded rows, for people to read."""
 
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -9,17 +8,12 @@ from typing import Any
 from rich.text import Text
 
 from areno.data.rows import TokenSequence
+from areno.notices import printable
 
 OPEN, CLOSE = "⟦", "⟧"
 
 _BAR = 30
 _SPAN_CHARACTERS = 600
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """A row must not be able to steer the terminal that shows it."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def highlighted(sequence: TokenSequence, tokenizer: Any) -> Text:
@@ -41,7 +35,7 @@ def describe_source(source: dict[str, Any]) -> str:
         for layout in source["layouts"]
     )
     unused = f"; other columns: {', '.join(source['unused'][:20])}" if source["unused"] else ""
-    return printable(f"{name}: {source['read']:,} rows read, {source['kept']:,} kept ({layouts}{unused})")
+    return f"{name}: {source['read']:,} rows read, {source['kept']:,} kept ({layouts}{unused})"
 
 
 def describe_changes(part: dict[str, Any]) -> Iterator[str]:

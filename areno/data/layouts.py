@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from areno.data.readers.record import Record
 from areno.errors import InputError
-from areno.recipe.methods import QUESTION, TEXT, Method
+from areno.recipe.methods import LABELLED, QUESTION, TEXT, Method
 from areno.textfile import plain_name
 
 NAMES = {
@@ -27,6 +28,10 @@ NAMES = {
 _PART = {name: part for part, names in NAMES.items() for name in names}
 _PART |= {f"{name}s": _PART[name] for name in ("prompt", "instruction", "question", "response", "answer", "output")}
 
+_LABELS = ("label_text", "label_name", "label", "labels", "class", "category", "intent", "sentiment", "target")
+"""The names of a classifier's labels, best first. Such a column is trained on only where the recipe names it."""
+_IDS = ("id", "idx", "index")
+
 Choices = tuple[tuple[str, str], ...]
 """A recipe's `columns`, as (part, column) pairs."""
 
@@ -38,7 +43,31 @@ class LayoutError(InputError):
 def count_known(chosen: Choices, cells: Sequence[str]) -> int:
     """How many of the cells are names of columns that play a part."""
     names = {plain_name(column) for _, column in chosen}
-    return sum(name in _PART or name in names for name in (plain_name(cell) for cell in cells if len(cell) < 200))
+    plain = [plain_name(cell) for cell in cells if len(cell) < 200]
+    if "text" in plain:
+        names.add("label")
+    return sum(name in _PART or name in names for name in plain)
+
+
+@lru_cache(maxsize=256)
+def classifier_columns(columns: tuple[str, ...]) -> dict[str, str]:
+    """The `text` and the `label`, if the columns look like a classifier's. Else nothing."""
+    named = {plain_name(column): column for column in columns}
+    label = next((named[name] for name in _LABELS if name in named), None)
+    others = [name for name in named if name not in (*_LABELS, *_IDS)]
+    texts = [name for name in others if _PART.get(name) == "text"] or others
+    return {"text": named[texts[0]], "label": label} if label and len(texts) == 1 else {}
+
+
+def note_unused_labels(record: Record, layout: dict[str, str], chosen: Choices) -> Record:
+    """Text with labels may be meant as plain text. A recipe says which by naming one column or the other."""
+    if chosen or "text" not in layout or not (label := classifier_columns(tuple(record.values)).get("label")):
+        return record
+    note = (
+        f"trained as plain text, without {label!r}. Under `data`, write `columns: {{label: {_yaml(label)}}}` to "
+        f"train a classifier, or `columns: {{text: {_yaml(layout['text'])}}}` if plain text is meant"
+    )
+    return record._replace(notes=(*record.notes, note))
 
 
 @lru_cache(maxsize=256)
@@ -84,8 +113,10 @@ def _named(columns: tuple[str, ...], part: str, name: str) -> str:
 
 def _unknown_layout(columns: tuple[str, ...], candidates: dict[str, list[str]], method: Method) -> str:
     taken = {part: candidates[part][0] for part in method.rows.usual_parts if part in candidates}
-    spare = [c for c in columns if c not in taken.values() and plain_name(c) not in ("id", "idx", "index")]
-    if TEXT in method.rows.layouts and not taken and len(spare) == 1:
+    spare = [c for c in columns if c not in taken.values() and plain_name(c) not in _IDS]
+    if LABELLED in method.rows.layouts and classifier_columns(columns):
+        taken = dict(classifier_columns(columns))
+    elif TEXT in method.rows.layouts and not taken and len(spare) == 1:
         taken = {"text": spare[0]}
     else:
         taken = {part: taken.get(part) or (spare.pop(0) if spare else "COLUMN") for part in method.rows.usual_parts}

@@ -7,8 +7,9 @@ import warnings
 from functools import lru_cache
 from typing import Any
 
-from areno.data.readers.json import decode, is_message
+from areno.data.readers.json import decode
 from areno.data.readers.record import MAX_MESSAGES
+from areno.data.readers.shapes import is_message
 from areno.errors import InputError
 from areno.textfile import plain_name
 

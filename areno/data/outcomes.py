@@ -76,6 +76,7 @@ def _rendered_batches(
             texts = [] if outcome.dropped else _render(sample, encoder, rules)
         for text in texts:
             text.most = math.inf if _overlong(sample, rules) == "split" else rules.max_length
+        outcome.notes.update(sample.record.notes)
         batch.append((outcome, texts))
         size += 100 + sum(text.size for text in texts) + (len(sample.tokens[0]) if sample.tokens else 0)
         if size > _BATCH_CHARACTERS:

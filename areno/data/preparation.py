@@ -13,7 +13,7 @@ from areno.data.dataset import Dataset
 from areno.data.display import describe_changes, describe_source
 from areno.data.outcomes import RowRules
 from areno.data.prompting import Summary, encoder_for, summarize_template, thinking_mode
-from areno.data.readers import files_of
+from areno.data.readers import check_files
 from areno.data.store import Store
 from areno.data.summary import summarize
 from areno.errors import InputError
@@ -40,7 +40,7 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Sum
     data, random = recipe.data, np.random.default_rng(recipe.train.seed)
     eval_sources = data.eval if isinstance(data.eval, list) else []
     for source in recipe.sources:
-        files_of(source)  # a missing file is told now, not after the others are encoded
+        check_files(source)  # a missing file is told now, not after the others are encoded
     encoder = encoder_for(recipe, tokenizer, earlier)
     rules = RowRules(method_of(recipe).rows, data.train_on, _max_length(data, tokenizer), data.overlong)
 
@@ -108,6 +108,8 @@ def _mix(dataset: Dataset, sources: list[Source], random: np.random.Generator) -
     ends = np.cumsum([len(store) for store in dataset.stores])
     picks = []
     for source, rows in zip(sources, np.split(dataset.picks, np.searchsorted(dataset.picks, ends[:-1])), strict=True):
+        if source.weight * len(rows) > 10**9:
+            raise InputError(f"{source.path or source.hub}: a `weight` of {source.weight:g} makes over a billion rows.")
         if len(rows):
             whole, rest = divmod(max(round(source.weight * len(rows)), 1), len(rows))
             picks += [np.tile(rows, whole), np.sort(random.choice(rows, rest, replace=False))]

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
-from areno.data.layouts import Choices, count_known, find_layout
+from areno.data.layouts import Choices, count_known, find_layout, note_unused_labels
 from areno.data.messages import (
     Message,
     as_messages,
@@ -84,16 +84,22 @@ def chosen_columns(source: Source, recipe: Recipe) -> Choices:
     return tuple(columns.model_dump(exclude_none=True).items()) if columns else ()
 
 
+def is_classifier(recipe: Recipe) -> bool:
+    """Whether every answer in the data is a label."""
+    return all("label" in dict(chosen_columns(source, recipe)) for source in recipe.sources)
+
+
 def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
     chosen, method = chosen_columns(source, recipe), method_of(recipe)
     unseen, previous, place = dict(chosen), None, 0
     for record in islice(read_source(source, partial(count_known, chosen)), source.limit):
         # A minified JSON file has all its rows on one line.
-        place, previous = place + 1 if record[1:] == previous else 1, record[1:]
+        place, previous = place + 1 if record[1:3] == previous else 1, record[1:3]
         if all(is_absent(value) or value == "" for value in record.values.values()):
             continue
         with located(f"{record.file}:{record.line}" + (f" (row {place} of the line)" if place > 1 else "")):
-            sample = _sample(record, _layout(record.values, chosen, method))
+            layout = _layout(record.values, chosen, method)
+            sample = _sample(note_unused_labels(record, layout, chosen), layout)
         unseen = {part: name for part, name in unseen.items() if part not in sample.layout}
         yield sample
     if unseen and previous:
@@ -118,6 +124,9 @@ def _sample(record: Record, layout: dict[str, str]) -> Sample:
 
     if "input_ids" in layout:
         return Sample(record, layout, tokens=_tokens(read("input_ids", _integers), read("labels", _integers), record))
+    if "label" in layout:
+        turns = {"user": read("text", as_text), "assistant": read("label", as_text).strip()}
+        return Sample(record, layout, [{"role": role, "content": text} for role, text in turns.items()], context=1)
     if "text" in layout:
         return Sample(record, layout, text=read("text", as_text))
 

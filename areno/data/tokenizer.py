@@ -6,7 +6,7 @@ from typing import Any
 
 from areno.errors import InputError
 from areno.recipe import Recipe
-from areno.textfile import detect_encoding, open_text
+from areno.textfile import open_text
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def load_tokenizer(recipe: Recipe) -> Any:
     except (OSError, ValueError) as error:
         raise InputError(
             f"no tokenizer could be loaded from {name}. Check `model` in the recipe, or name another source as "
-            f"`model.tokenizer`. ({str(error).strip().splitlines()[0]})"
+            f"`model.tokenizer`. ({' '.join(str(error).split())[:600]})"
         ) from None
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{name} has no tokenizer.json. Name a model that has one as `model.tokenizer`.")
@@ -46,8 +46,7 @@ def load_tokenizer(recipe: Recipe) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if recipe.data.chat_template:
-        path = Path(recipe.data.chat_template)
-        with open_text(path, detect_encoding(path)) as file:
+        with open_text(Path(recipe.data.chat_template)) as file:
             tokenizer.chat_template = file.read()
     elif not tokenizer.chat_template:
         log.info(f"{name} has no chat template, so conversations are written under '### User:' and '### Assistant:'.")

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from areno.data import Dataset, Encoder, Row, prepare
+from areno.data.sample import is_classifier
 from areno.engine import Needs
 from areno.errors import InputError
 from areno.inference.generation import generate
@@ -50,6 +51,9 @@ def score_models(saved: SavedModel, data: Path | None, *, asked: int, max_new_to
         with autocast(saved.device, saved.dtype):
             likelihood = _likelihood(model, saved, rows) if method.rows.has_answers else {}
             scores[name] = likelihood | _accuracy(model, saved.encoder, method, quiz, max_new_tokens)
+        if is_classifier(saved.recipe) and quiz:
+            scores[name].pop("final_number", None)
+            scores[name]["accuracy"] = scores[name].pop("exact_match")
         del model
     return scores
 

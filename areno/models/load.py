@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
@@ -22,6 +23,7 @@ from areno.engine.wrappers import set_towers_aside
 from areno.errors import InputError
 from areno.models import added_streams
 from areno.models.adapters import ADAPTER_WEIGHTS, add_lora, load_adapter
+from areno.models.config_changes import check_changes
 from areno.models.precision import chosen_dtype, default_device
 from areno.models.quantize import quantize_fp8
 from areno.models.targets import ends_in, target_names
@@ -138,9 +140,15 @@ def run_tokenizer(folder: RunFolder) -> Any:
 
 
 def load_config(settings: Model) -> Any:
-    changes = dict(settings.config)
+    config = _config(settings, dict(settings.config))
+    if settings.config:
+        check_changes(settings, config, _config(settings, {}) if settings.init == "pretrained" else None)
+    return config
+
+
+def _config(settings: Model, changes: dict[str, Any]) -> Any:
     if settings.init == "random" and (model_type := changes.pop("model_type", None)):
-        if model_type not in CONFIG_MAPPING:
+        if str(model_type) not in CONFIG_MAPPING:
             raise InputError(f"model.config.model_type: transformers has no model type {model_type!r}")
         with _reading("model.config", model_type):
             return AutoConfig.for_model(model_type, **changes)
@@ -192,6 +200,7 @@ def _random(settings: Model, config: Any, dtype: torch.dtype, device: torch.devi
 def _nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
     if find_spec("bitsandbytes") is None:
         raise InputError("model.quantize: nf4 needs bitsandbytes. Run `pip install bitsandbytes`")
+    logging.getLogger("bitsandbytes").setLevel(logging.NOTSET)  # its warnings concern this run
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
@@ -261,7 +270,7 @@ def _reading(key: str, name: str) -> Iterator[None]:
             yield
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
         raise InputError(f"{key}: cannot load {name}: {error}") from error
 
 

@@ -29,6 +29,12 @@ def section_at(section: type[Section] | None, name: str | int) -> type[Section] 
     return next((option for option in options if isinstance(option, type) and issubclass(option, Section)), None)
 
 
+def takes_list(section: type[Section] | None, name: str | int) -> bool:
+    if section is None or name not in section.model_fields:
+        return False
+    return "a list" in _options(key_schema(section, str(name)))
+
+
 def dotted_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
     """Every key, with the section that has it and its name there."""
     for name in section.model_fields:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 
 from areno.errors import InputError
-from areno.recipe.keys import section_at
+from areno.recipe.keys import section_at, takes_list
 from areno.recipe.methods import METHODS
 from areno.recipe.mistakes import explain
 from areno.recipe.schema import Recipe
@@ -110,15 +110,20 @@ def _override(values: dict[str, Any], override: str) -> Key:
     node: Any = values
     section: type[Section] | None = Recipe
     key: Key = ()
-    *parents, last = dotted.split(".")
-    for part in parents:
+    *parents, last = parts = dotted.split(".")
+    for part, following in zip(parents, parts[1:], strict=True):
         node, key = _step(node, key, part, override)
-        section = section_at(section, key[-1])
         held = node.get(key[-1]) if isinstance(node, dict) else node[key[-1]]
-        if not isinstance(held, dict | list):
-            short = section.short_for if section and held is not None else None
-            node[key[-1]] = {short: held} if short else {}
+        is_list, section = takes_list(section, key[-1]), section_at(section, key[-1])
+        if isinstance(held, list) and section and section.short_for and takes_list(section, section.short_for):
+            held = node[key[-1]] = _in_full(held, section)  # `data: [a, b]`
+        if is_list and following.isdecimal() and not isinstance(held, list):  # one item, written without brackets
+            node[key[-1]] = [] if held is None else [held]
+        elif not isinstance(held, dict | list):
+            node[key[-1]] = _in_full(held, section)
         node = node[key[-1]]
+        if isinstance(node, list) and len(node) == 1 and section and not following.isdecimal():
+            node[0] = _in_full(node[0], section)
     node, key = _step(node, key, last, override)
     if key == ("train", "epochs"):
         node.pop("steps", None)
@@ -126,13 +131,21 @@ def _override(values: dict[str, Any], override: str) -> Key:
     return key
 
 
+def _in_full(value: Any, section: type[Section] | None) -> dict[str, Any]:
+    """The mapping that a short form stands for."""
+    if isinstance(value, dict):
+        return value
+    return {section.short_for: value} if section and section.short_for and value is not None else {}
+
+
 def _step(node: Any, key: Key, part: str, override: str) -> tuple[Any, Key]:
     """The container in which a part of a dotted key lies, and the key with that part."""
     if isinstance(node, dict):
         return node, (*key, key_name(key, part))
-    if part.isdecimal() and int(part) < len(node):
+    if part.isdecimal() and len(part) < 10 and int(part) <= len(node):
+        node += [None] * (int(part) == len(node))  # the next number adds an item
         return node, (*key, int(part))
-    if len(node) == 1 and isinstance(node[0], dict):
+    if len(node) == 1 and isinstance(node[0], dict) and not part.isdecimal():
         return _step(node[0], (*key, 0), part, override)
     name = ".".join(map(str, key))
     raise InputError(f"{override}: {name} is a list of {len(node)}. Number the item from 0, as in {name}.0.")

@@ -32,6 +32,7 @@ QUESTION = (*CONTEXT, "history", "input")
 
 TOKENS = Layout(("input_ids",), ("labels",))
 TEXT = Layout(("text",))
+LABELLED = Layout(("text", "label"))
 CHAT = Layout(("messages",), CONTEXT)
 PROMPT = Layout(("prompt",), QUESTION)
 RESPONSE = Layout(("prompt", "response"), QUESTION)
@@ -61,7 +62,7 @@ class RowForm:
 
 
 EXAMPLES = RowForm(
-    (TOKENS, CHAT_PREFERENCE, CHAT, RESPONSE, PREFERENCE, TEXT), ("prompt", "response"), ("conversation",)
+    (TOKENS, CHAT_PREFERENCE, CHAT, RESPONSE, PREFERENCE, LABELLED, TEXT), ("prompt", "response"), ("conversation",)
 )
 PAIRS = RowForm(
     (CHAT_PREFERENCE, PREFERENCE), ("prompt", "chosen", "rejected"), ("chosen", "rejected"), cannot=("split",)

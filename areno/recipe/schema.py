@@ -20,10 +20,12 @@ from pydantic import (
 
 from areno.recipe.methods import METHODS, sft
 from areno.recipe.user_code import IN_A_FILE, locate_file
-from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section
+from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section, at_most
 from areno.textfile import plain_name
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[PositiveInt, at_most(10**12)]
+Size = Annotated[PositiveInt, at_most(10**6)]
 Name = Annotated[str, Field(min_length=1)]
 OwnMethod = Annotated[str, Field(pattern=IN_A_FILE, examples=["FILE.py:CLASS"])]
 
@@ -79,6 +81,8 @@ class Columns(Section):
     """Column with the answer that is not preferred."""
     text: Name | None = None
     """Column with plain text, which is trained whole and without a chat template."""
+    label: Name | None = None
+    """Column with the class of `text`. Naming it trains a classifier, which answers the text with its label."""
     tools: Name | None = None
     """Column with the tools that the assistant may call."""
 
@@ -87,14 +91,14 @@ class Source(Section):
     short_for = "path"
 
     path: LocalPath | None = None
-    """A file, a folder of files or a glob: JSONL, JSON, CSV, TSV, Parquet or text, gzipped or not."""
+    """A file, a folder of files or a glob: JSONL, JSON, CSV, TSV, Excel, Parquet, Arrow or text, compressed or not."""
     hub: Name | None = None
     """A data set on the Hugging Face hub, in place of `path`. Needs the `datasets` extra."""
     subset: Name | None = None
     """The hub data set's configuration."""
     split: Name = "train"
     """The hub data set's split, or a slice of it such as `train[:1000]`."""
-    limit: PositiveInt | None = None
+    limit: Count | None = None
     """Reads only this many rows, from the start."""
     weight: PositiveFloat = 1.0
     """How often each row is seen in an epoch: 2 repeats the rows, 0.25 takes a seeded quarter of them."""
@@ -153,7 +157,7 @@ def is_pattern(target: str) -> bool:
 
 
 class Lora(Section):
-    rank: PositiveInt = 16
+    rank: Size = 16
     """Rank of each adapter."""
     alpha: PositiveFloat = 32.0
     """An adapter's output is scaled by `alpha / rank`."""
@@ -196,9 +200,9 @@ class Lora(Section):
 
 
 class Train(Section):
-    epochs: PositiveFloat = 1.0
+    epochs: Annotated[PositiveFloat, at_most(10**9)] = 1.0
     """Passes over the training data."""
-    steps: PositiveInt | None = None
+    steps: Count | None = None
     """Number of optimiser steps. Takes the place of `epochs`."""
     batch_size: PositiveInt = 16
     """Rows per optimiser step, over all devices."""
@@ -230,7 +234,7 @@ class Train(Section):
     """Number of checkpoints to keep."""
     eval_every: NonNegativeInt = 100
     """Steps between evaluations; 0 evaluates only at the start and the end."""
-    samples: NonNegativeInt = 3
+    samples: Annotated[NonNegativeInt, at_most(10**12)] = 3
     """Number of prompts that the model answers before and after training, for the report."""
     checkpointing: Literal["auto", "offload"] | bool = "auto"
     """Recomputes activations to save memory. `offload` also moves each layer's input to the host."""
@@ -252,7 +256,7 @@ class Train(Section):
 
     def total_steps(self, rows: int) -> int:
         """The length of a run on this many rows. An epoch's last step may be short."""
-        return self.steps or math.ceil(round(self.epochs * math.ceil(rows / self.batch_size), 6))
+        return self.steps or max(math.ceil(round(self.epochs * math.ceil(rows / self.batch_size), 6)), 1)
 
     def warmup_steps(self, total: int) -> int:
         return self.warmup if isinstance(self.warmup, int) else math.ceil(round(self.warmup * total, 6))
@@ -302,9 +306,9 @@ class Reward(Section):
 class Grpo(Section):
     rewards: Annotated[list[Reward], OneOrMore()] = Field(default=[])
     """What a completion is scored by: one reward or a list of them."""
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2), at_most(10**6)] = 8
     """Completions sampled for each prompt."""
-    max_new_tokens: PositiveInt = 256
+    max_new_tokens: Size = 256
     """Most tokens in a completion."""
     temperature: PositiveFloat = 1.0
     """Sampling temperature."""

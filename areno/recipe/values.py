@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic.json_schema import GetJsonSchemaHandler, JsonSchemaValue
 
 from areno.textfile import plain_name
@@ -44,6 +53,17 @@ def _one_or_more(value: Any) -> Any:
 
 LocalPath = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
 FolderOrHubId = Annotated[str, Field(min_length=1), BeforeValidator(_path_or_hub_id)]
+
+
+def at_most(limit: int) -> AfterValidator:
+    """A bound that lies beyond any use and short of an overflow. It is told only to someone who passes it."""
+
+    def check(value: float) -> float:
+        if value > limit:
+            raise ValueError(f"is too large; the most is {limit:,}")
+        return value
+
+    return AfterValidator(check)
 
 
 class OneOrMore:

@@ -11,7 +11,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from areno.errors import InputError
 from areno.recipe.values import FileText
-from areno.textfile import detect_encoding, open_text, plain_name
+from areno.textfile import open_text, plain_name
 
 MAX_CHARACTERS = 200_000
 MAX_DEPTH = 32
@@ -49,7 +49,7 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> "Document":
-        with open_text(path, detect_encoding(path)) as file:
+        with open_text(path) as file:
             return cls(file.read(MAX_CHARACTERS + 1), str(path), path.resolve().parent)
 
     def _refuse(self, node: Node, problem: str) -> InputError:

@@ -1,9 +1,14 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import re
+import zipfile
 
+import openpyxl
+import pandas
 import pyarrow
 import pytest
 from hypothesis import given
@@ -14,6 +19,7 @@ from areno.data import readers, samples
 from areno.data.readers.record import MAX_ROW_CHARACTERS
 from areno.errors import InputError
 from areno.recipe import load_recipe
+from areno.recipe.schema import Source
 
 PAIRS = [('Say "café", twice', "café\ncafé"), ("Agent?", "007"), ("Price; in €?", "1.50")]
 CSV = 'question,answer\n"Say ""café"", twice","café\ncafé"\nAgent?,007\n"Price; in €?",1.50\n'
@@ -33,6 +39,27 @@ def pairs(found):
     return [tuple(message["content"] for message in sample.messages) for sample in found]
 
 
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+FRAME = pandas.DataFrame(ROWS, index=[7, 2, 5])
+FRAME.reset_index(drop=True).to_feather(FEATHER := io.BytesIO())
+SHEET = [("question", "answer"), *PAIRS]
+ZSTD = pyarrow.compress(JSONL.encode(), "zstd", asbytes=True)
 FORMS = {
     "plain.csv": CSV,
     "bom.csv": "\ufeff" + CSV,
@@ -63,6 +90,19 @@ FORMS = {
     "array.jsonl": json.dumps(ROWS),
     "array.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"meta": {"data": [1]}, "data": ROWS, "count": 3}, indent=1),
+    **{f"{orient}.json": FRAME.to_json(orient=orient) for orient in ("columns", "index", "split", "table")},
+    "lists.json": json.dumps(FRAME.to_dict("list")),
+    "rows.jsonl.zst": ZSTD,
+    "rows.csv.xz": lzma.compress(CSV.encode()),
+    "rows.csv.bz2": bz2.compress(CSV.encode("utf-16")),
+    "unpacked-by-a-browser.jsonl.gz": JSONL,
+    "still-packed.jsonl": gzip.compress(JSONL.encode()),
+    "from-a-mac.zip": zipped({"set/rows.csv": CSV, "set/README.md": "Hi", "__MACOSX/set/._rows.csv": "\0"}),
+    "from-pandas.zip": zipped({"from-pandas": CSV}),
+    "rows.feather": FEATHER.getvalue(),
+    "rows.xlsx": workbook(rows=SHEET),
+    "title.xlsx": workbook(notes=[["Made in March"]], rows=[["Questions"], [], *SHEET]),
+    "in-a.zip": zipped({"rows.xlsx": workbook(rows=SHEET)}),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
 }
 
@@ -152,6 +192,77 @@ def test_a_lone_row_with_a_list_of_objects_is_no_wrapper(tmp_path):
     assert pairs(read(tmp_path / "a.json", json.dumps(row))) == [("Q", "A")]
 
 
+@pytest.mark.parametrize("by_column", [False, True])
+def test_the_limit_is_for_a_row_and_not_for_the_object_around_the_rows(tmp_path, by_column):
+    texts = [f"{number} " + "x" * 1_000_000 for number in range(21)]
+    content = {"text": texts} if by_column else {"data": [{"text": text} for text in texts], "version": 1}
+    assert [sample.text for sample in read(tmp_path / "a.json", json.dumps(content))] == texts
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]},
+        {"input_ids": [5, 6, 7], "labels": [-100, 6, 7]},
+        {"prompt": "Q", "response": {"city": "Oslo"}},
+    ],
+)
+def test_a_lone_row_of_lists_or_objects_is_no_table(tmp_path, row):
+    assert [sample.record.values for sample in read(tmp_path / "a.json", json.dumps(row))] == [row]
+
+
+def test_a_workbook_gives_cells_as_shown_and_the_sheet_that_is_named(tmp_path):
+    numbers = [("question", "answer"), (12, 0.1 + 0.2), ("Sure?", True)]
+    with pytest.raises(InputError, match=r"the sheets 'one', 'two' all hold rows. Name one, as in .*a.xlsx/one"):
+        read(tmp_path / "a.xlsx", workbook(one=SHEET, two=numbers))
+    assert pairs(read(tmp_path / "a.xlsx" / "two")) == [("12", "0.3"), ("Sure?", "TRUE")]
+
+
+def test_a_saved_data_set_gives_its_train_split(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    splits = {"test": datasets.Dataset.from_list(ROWS[:1]), "train": datasets.Dataset.from_list(ROWS)}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "set", num_shards={"train": 2, "test": 1})
+    assert (pairs(read(tmp_path / "set")), pairs(read(tmp_path / "set" / "test"))) == (PAIRS, PAIRS[:1])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Input, output, and errors\n\nA program has three streams, and each is a file.\n",
+        "Question, answer\nis how the lesson goes.\nThen comes a test.\n",
+        "Input, output, and errors",
+    ],
+)
+def test_prose_that_starts_like_a_header_is_prose(tmp_path, text):
+    assert [sample.text for sample in read(tmp_path / "a.txt", text)] == [text]
+
+
+def test_a_typed_table_in_a_text_file_is_a_table(tmp_path):
+    assert pairs(read(tmp_path / "a.txt", "input, output\nHi, Hello\nBye, Ciao\n")) == [
+        ("Hi", "Hello"),
+        ("Bye", "Ciao"),
+    ]
+
+
+def test_a_folder_gives_all_its_documents_and_names_what_it_leaves_out(tmp_path, caplog):
+    documents = ["2024/may/a.txt", "2024/z.md", "b.rst", "c.markdown", "license_plates.txt", "readme-driven.md"]
+    for name in [*documents, "README.md", "scan.pdf", ".draft.txt"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert [sample.text for sample in read(tmp_path)] == documents
+    readers.check_files(Source(path=tmp_path))
+    assert re.findall(r"left out (\S+):", caplog.text) == [".draft.txt", "README.md", "scan.pdf"]
+
+
+def test_a_runs_output_in_the_datas_folder_is_no_data(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(JSONL, encoding="utf-8")
+    for folder in (tmp_path, tmp_path / "runs" / "a"):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "run.json").write_text('{"format": 1, "recipe": {}}')
+        (folder / "metrics.jsonl").write_text('{"step": 1}')
+    assert pairs(read(tmp_path)) == pairs(read(tmp_path / "**" / "*.jsonl")) == PAIRS
+
+
 def test_tabs_without_quoting_keep_their_quotes(tmp_path):
     assert pairs(read(tmp_path / "a.tsv", 'prompt\tresponse\n"Hi" he said\t"Yes"\n')) == [('"Hi" he said', '"Yes"')]
 
@@ -159,7 +270,7 @@ def test_tabs_without_quoting_keep_their_quotes(tmp_path):
 def test_a_text_file_is_a_document_and_a_long_one_is_cut_between_paragraphs(tmp_path, monkeypatch):
     text = "One, two.\n\nThree; four\nand five.\n\nSix."
     assert [sample.text for sample in read(tmp_path / "book.txt", text)] == [text]
-    monkeypatch.setattr(readers, "DOCUMENT_CHARACTERS", 18)
+    monkeypatch.setattr(readers.text, "DOCUMENT_CHARACTERS", 18)
     found = [(sample.text, sample.record.line) for sample in read(tmp_path / "book.txt")]
     assert found == [("One, two.\n\n", 1), ("Three; four\nand five.\n\n", 3), ("Six.", 6)]
 
@@ -173,11 +284,18 @@ def test_folders_and_globs_give_their_data_files_in_order(tmp_path):
     assert [sample.text for sample in read(folder / "*.txt")] == ["a.txt", "b.txt"]
 
 
-def test_another_code_page_is_refused_until_it_is_named(tmp_path):
-    content = "question,answer\nПривет,Здравствуйте\n".encode("cp1251")
-    with pytest.raises(InputError, match=r"a.csv:2: neither UTF-8 nor Windows-1252.*encoding: cp1251"):
-        read(tmp_path / "a.csv", content)
-    assert pairs(read(tmp_path / "a.csv", encoding="cp1251")) == [("Привет", "Здравствуйте")]
+def test_another_code_page_shows_in_the_warning_and_can_be_named(tmp_path, caplog):
+    [sample] = read(tmp_path / "a.csv", "question,answer\nПривет,Да\n".encode("cp1251"))
+    assert re.search(r"read as Windows-1252: 'Ïðèâåò,Äà'.*encoding: cp1251", caplog.text)
+    assert "Windows-1252" in sample.record.notes[0]
+    assert pairs(read(tmp_path / "a.csv", encoding="cp1251")) == [("Привет", "Да")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("before", [0, 65_535, 300_000])
+def test_the_first_accent_may_come_anywhere(tmp_path, encoding, before):
+    text = ("word " * 60_000)[:before] + "é costs €5"
+    assert [sample.text for sample in read(tmp_path / "a.txt", text.encode(encoding))] == [text]
 
 
 GOOD = '{"prompt": "a", "response": "b"}\n'
@@ -191,14 +309,24 @@ REFUSED = {
     "minified.json": (f'[{GOOD.strip()}, {{"prompt": "a"}}]', r":1 \(row 2 of the line\): no layout"),
     "deep.jsonl": ('{"text": ' + "[" * 70 + "]" * 70 + "}", ":1: the row nests deeper than the limit of 64"),
     "deeper.jsonl": ('{"text": ' + "[" * 100_000, ":1: the row nests deeper"),
-    "mixed.jsonl": (JSONL.encode() + JSONL.encode("cp1252"), ":4: not UTF-8, though other parts of the file are"),
-    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], ": the gzip data is damaged or cut short"),
+    "mixed.jsonl": (JSONL.encode() * 2000 + JSONL.encode("cp1252"), ":6001: not valid utf-8"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], ": the data is damaged or cut short"),
     "extra.csv": ("question,answer\na,b\nHi, you,b\n", r":3: 3 cell\(s\), but the header has 2"),
     "short.csv": ("question,answer\na,two\nlines\n", r":3: 1 cell\(s\), but the header has 2"),
     "quote.csv": ('question,answer\na,b\n"open,b\nc,d\n', ':3: a "quote" is not closed'),
     "twice.csv": ("question,answer,answer\na,b,c\n", ":1: two columns are named 'answer'"),
     "headless.csv": ("Hi,Hello\nBye,Goodbye\n", ":2: no layout .* a table has its header"),
-    "book.xlsx": (b"PK\x03\x04", ": not a known kind of data file .* Save the sheet as CSV"),
+    "cut.jsonl.xz": (lzma.compress(JSONL.encode())[:-30], ": the data is damaged or cut short"),
+    "cut.jsonl.bz2": (bz2.compress(JSONL.encode())[:-30], ": the data is damaged or cut short"),
+    "cut.jsonl.zst": (ZSTD[:-9], ": the data is damaged or cut short"),
+    "garbled.jsonl.gz": (gzip.compress(JSONL.encode())[:12] + b"\xff" * 99, ": the data is damaged or cut short"),
+    "cut.zip": (zipped({"a.csv": CSV})[:-30], ": not a whole zip archive"),
+    "cut.xlsx": (b"PK\x03\x04", ": not a whole workbook"),
+    "cut.arrow": (b"ARROW1 and no more", ": not a whole Arrow file"),
+    "book.pdf": (b"%PDF", ": not a known kind of data file"),
+    "uneven.json": ('{"prompt": ["a", "b"], "response": ["c"]}', ": 'prompt' has 2 entries and 'response' has 1"),
+    "stray.json": ('{"prompt": {"0": "a", "note": ""}, "response": {"0": "b"}}', ": 'prompt' has 2 entries"),
+    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), ": 'train' and 'test' each hold rows"),
     "cut.parquet": (b"PAR1 and no more", ": not a whole Parquet file"),
 }
 

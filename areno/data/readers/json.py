@@ -4,15 +4,17 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, TextIO
 
-from areno.data.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Known, Record, located
+from areno.data.readers.record import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Known, Opener, Record, located
+from areno.data.readers.shapes import is_message, rows_by_column, wrapped_key
 from areno.errors import InputError
-from areno.textfile import plain_name
 
 # What may stand between rows: commas, comments, a chatbot's code fence, and what joined or DOS files leave behind.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#|```)[^\n]*)*")
-_MESSAGE_KEYS = {"role", "from"}
+# Token ids and messages come in millions of small items, which are not worth stepping through to refuse the row.
+_LONG_ROW = re.compile(r'\{\s*"(input_ids"\s*:\s*\[\s*\d|\w+"\s*:\s*\[\s*\{\s*"(role|from)")')
 
 
 class Number(float):
@@ -99,6 +101,33 @@ class _Cursor:
                 if not self._read_more():
                     raise InputError(self._explain(error)) from None
 
+    def take_value(self) -> Any:
+        value, end = self.peek_value()
+        if end == len(self.text) and self._read_more():  # a number may go on
+            return self.take_value()
+        self.move(end)
+        return value
+
+    def members(self) -> Iterator[Any]:
+        """Steps through the array or object that starts here. At each position or key, the caller takes the value."""
+        line, (kind, close) = self.line, ("array", "]") if self.next_character() == "[" else ("object", "}")
+        self.move(self.at + 1)
+        for position in count():
+            if (character := self.next_character()) == close:
+                break
+            if not character:
+                raise InputError(f"{self.name}:{line}: this {kind} has no closing {close}. Is the file cut short?")
+            yield position if kind == "array" else self._take_key()
+        self.move(self.at + 1)
+
+    def _take_key(self) -> str:
+        key = self.take_value()
+        if not isinstance(key, str) or self.next_character() != ":":
+            raise InputError(f'{self.name}:{self.line}: not valid JSON: expected "key": value, near {key!r:.40}.')
+        self.move(self.at + 1)
+        self.next_character()
+        return key
+
     def _explain(self, error: json.JSONDecodeError) -> str:
         rest = self.text[error.pos :]
         if error.msg.startswith("Unterminated") or len(rest) < 8 or rest.isspace():
@@ -117,31 +146,62 @@ class _Cursor:
         )
 
 
-def read_json(file: TextIO, name: str, known: Known) -> Iterator[Record]:
-    """Reads objects that follow one another, stand in an array, or stand in the one array of a wrapping object."""
-    cursor, first = _Cursor(file, name), True
-    while character := cursor.next_character():
-        if character == "[":
-            yield from _array(cursor)
-        else:
-            value, end = cursor.peek_value()
-            if first and (start := _wrapped_rows(value, cursor.text, cursor.at, end, known)):
-                cursor.move(start)
+def read_json(opener: Opener, name: str, known: Known) -> Iterator[Record]:
+    """Reads objects that follow one another or stand in an array, or the rows in a file's only object."""
+    outline = _only_object(opener, name, whole=False)
+    with located(name):
+        wrapper = wrapped_key(outline, known)
+        is_table = outline and wrapper is None and rows_by_column(outline, known) is not None
+    if is_table:
+        whole = _only_object(opener, name, whole=True)
+        with located(name):
+            rows = rows_by_column(whole, known) or []
+        yield from (Record(values, name, number) for number, values in enumerate(rows, 1))
+        return
+    with opener() as file:
+        cursor = _Cursor(file, name)
+        for key in cursor.members() if wrapper is not None else ():
+            if key == wrapper:
                 yield from _array(cursor)
-                cursor.move(end)
-            else:
-                yield _take_row(cursor, value, end)
-        first = False
+                return
+            _container(cursor, whole=False)
+        while character := cursor.next_character():
+            yield from _array(cursor) if character == "[" else [_take_row(cursor, *cursor.peek_value())]
+
+
+def _only_object(opener: Opener, name: str, *, whole: bool) -> dict[str, Any]:
+    """The object that is all of the file. Empty if the file is anything else."""
+    with opener() as file:
+        cursor = _Cursor(file, name)
+        if cursor.next_character() != "{":
+            return {}
+        try:
+            value = cursor.take_value()
+        except InputError as error:
+            if TOO_LARGE not in str(error) or _LONG_ROW.match(cursor.text, cursor.at):
+                raise
+            # The limit is for one row, so each item of the object is held to it.
+            value = _object([(key, _container(cursor, whole=whole)) for key in cursor.members()])
+        return {} if cursor.next_character() else value
+
+
+def _container(cursor: _Cursor, *, whole: bool) -> Any:
+    """The value at the cursor, taken item by item. Unless `whole`, an array's first item stands for all the others."""
+    character = cursor.next_character()
+    if character == "{":
+        return _object([(key, cursor.take_value()) for key in cursor.members()])
+    if character != "[":
+        return cursor.take_value()
+    items: list[Any] = []
+    for _ in cursor.members():
+        item = cursor.take_value()
+        items.append(item if whole or not items else items[0])
+    return items
 
 
 def _array(cursor: _Cursor) -> Iterator[Record]:
-    line = cursor.line
-    cursor.move(cursor.at + 1)
-    while (character := cursor.next_character()) != "]":
-        if not character:
-            raise InputError(f"{cursor.name}:{line}: this array has no closing ]. Is the file cut short?")
+    for _ in cursor.members():
         yield _take_row(cursor, *cursor.peek_value())
-    cursor.move(cursor.at + 1)
 
 
 def _take_row(cursor: _Cursor, value: Any, end: int) -> Record:
@@ -155,22 +215,3 @@ def _take_row(cursor: _Cursor, value: Any, end: int) -> Record:
     record = Record(value, cursor.name, cursor.line)
     cursor.move(end)
     return record
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and (
-        not _MESSAGE_KEYS.isdisjoint(value) or not _MESSAGE_KEYS.isdisjoint(map(plain_name, value))
-    )
-
-
-def _wrapped_rows(value: Any, text: str, start: int, end: int, known: Known) -> int | None:
-    """Where the array starts, if the whole file is something like {"version": 1, "data": [rows]}."""
-    if not isinstance(value, dict) or text[end:].strip():
-        return None
-    arrays = [key for key, rows in value.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
-    if len(arrays) != 1 or is_message(value[arrays[0]][0]) or known([key for key in value if key != arrays[0]]):
-        return None
-    for match in re.compile(rf'"{re.escape(arrays[0])}"\s*:\s*(?=\[)').finditer(text, start, end):
-        if len(decode(text, match.end())[0]) == len(value[arrays[0]]):
-            return match.end()
-    return None

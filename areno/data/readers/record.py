@@ -1,8 +1,8 @@
 """A row as its file has it, and the limits that every reader holds it to."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, TextIO
 
 from areno.errors import InputError
 
@@ -14,13 +14,17 @@ TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels."
 
 Known = Callable[[Sequence[str]], int]
 """Counts the names of columns that we could use. That tells a header from a title, and a row from a wrapper."""
+Opener = Callable[[], AbstractContextManager[TextIO]]
+"""Opens a file at its start, as often as a reader needs."""
 
 
 class Record(NamedTuple):
     values: dict[str, Any]
     file: str
     line: int
-    """Where the row starts; in Parquet and hub data, its number. Counted from 1."""
+    """Where the row starts; in data that is stored by column, its number. Counted from 1."""
+    notes: tuple[str, ...] = ()
+    """What the user should know of how the row was read."""
 
 
 @contextmanager

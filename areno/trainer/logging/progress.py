@@ -42,7 +42,7 @@ class Progress(Listener):
         if self.step > first:
             self._busy += pace
             pace = max(now - then, self._busy) / (self.step - first)
-        left = timedelta(seconds=round(pace * (self.steps - self.step)))
+        left = timedelta(seconds=min(round(pace * (self.steps - self.step)), 10**13))
         losses = [f"{name} {record[name]:.4f}" for name in ("loss", "reward") if record.get(name) is not None]
         self.status = "  ".join([*losses, f"{speed:,.0f} tokens/s", f"{left} left"])
         if now - self._shown >= self.seconds_between or self.step == self.steps:
