@@ -74,15 +74,21 @@ def train(
 
 
 def load(
-    run: str | Path, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None, tuned: bool = True
+    run: str | Path,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    tuned: bool = True,
+    base: str | Path | None = None,
 ) -> Any:
     """The model that a run trained, ready to generate. Its tokenizer is in the run's final/.
 
     Args:
-        run: A run folder, or its final/.
+        run: A run folder, its final/ or best/, or one of its checkpoints.
         dtype: The default is the recipe's.
         device: The default is the accelerator, if there is one.
         tuned: False gives the model that the run started from.
+        base: Where the run's base model is, if it has moved. It must have the weights that the run was trained on.
 
     Example:
         model, tokenizer = areno.load("runs/capitals"), AutoTokenizer.from_pretrained("runs/capitals/final")
@@ -91,8 +97,10 @@ def load(
         print(tokenizer.decode(model.generate(**inputs.to(model.device), max_new_tokens=8)[0]))
     """
     from areno.models.load import load_run
+    from areno.trainer.reopen import result_of
 
-    return load_run(run, dtype=dtype, device=device, tuned=tuned)
+    with result_of(run, base, tuned=tuned) as folder:
+        return load_run(folder, dtype=dtype, device=device, tuned=tuned)
 
 
 def _functions(given: Any, argument: str) -> list[Callable[..., Any]]:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from areno.errors import InputError
+from areno.errors import InputError, is_full_disk
 from areno.notices import printable_output, showing_notices, tell
 from areno.version import __version__
 
@@ -57,3 +57,8 @@ def main(arguments: list[str] | None = None) -> None:
     except InputError as error:
         tell(f"error: {error}")
         sys.exit(2)
+    except Exception as error:
+        if not is_full_disk(error):
+            raise
+        tell(f"error: cannot write: {error}. Make room, and give the command again")
+        sys.exit(1)

@@ -10,24 +10,27 @@ from typing import Annotated
 
 import typer
 
+from areno.cli.options import Base, RunOrModel
 from areno.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
 def chat(
-    run: Annotated[str, typer.Argument(help="A run folder, or a model's folder or hub id.")],
+    run: RunOrModel,
     prompt: Annotated[str | None, typer.Option(help="Answer this and exit; - reads it from standard input.")] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Longest answer.")] = 512,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    base: Base = None,
 ) -> None:
     """Talk to a tuned model."""
     from areno.inference.chat import Chat
-    from areno.models.saved import SavedModel
+    from areno.trainer.reopen import saved_model
 
-    conversation = Chat(SavedModel.open(run), system=system, temperature=temperature, max_new_tokens=max_new_tokens)
+    with saved_model(run, base) as saved:
+        conversation = Chat(saved, system=system, temperature=temperature, max_new_tokens=max_new_tokens)
     seeds = random.Random(seed)
 
     def answer(text: str) -> None:

@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from areno.cli.options import Base
 from areno.notices import tell
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A finished run's folder.")],
+    run: Annotated[Path, typer.Argument(help="A finished run's folder, its best/ or one of its checkpoints.")],
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to make.")],
     form: Annotated[
         Literal["merged", "adapter", "gguf"],
@@ -23,13 +24,18 @@ def export(
     llama_cpp: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For gguf: llama.cpp's folder, if its tools are not on PATH.")
     ] = None,
+    base: Base = None,
 ) -> None:
     """Write a model that other tools load."""
     from areno.export import ExportError
     from areno.export import export as export_run
+    from areno.runs.folder import user_path
+    from areno.trainer.reopen import result_of
 
+    to = user_path(to)
     try:
-        export_run(run, to, form, dtype=dtype, quantize=quantize, llama_cpp=llama_cpp)
+        with result_of(run, base) as folder:
+            export_run(folder, to, form, dtype=dtype, quantize=quantize, llama_cpp=llama_cpp)
     except ExportError as error:
         tell(f"error: {error}. Nothing was exported")
         raise typer.Exit(1) from None

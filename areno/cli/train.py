@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from areno.cli.options import Devices
 from areno.errors import InputError
 from areno.notices import speaks, tell
 
@@ -16,7 +17,7 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run that is already there.")] = False,
-    devices: Annotated[int, typer.Option(min=1, help="Train on this many GPUs, or in this many CPU processes.")] = 1,
+    devices: Devices = 1,
 ) -> None:
     """Train as a recipe says."""
     from areno.api import train as train_recipe

@@ -21,7 +21,7 @@ class ExportError(RuntimeError):
 
 
 def export(
-    run: str | Path,
+    run: str | Path | RunFolder,
     to: str | Path,
     form: Literal["merged", "adapter", "gguf"] = "merged",
     *,

@@ -19,14 +19,14 @@ def write_adapter(saved: SavedModel, folder: Path) -> float:
     assert saved.run
     encoder, final = saved.encoder, saved.run.final
     _, ids = probe(saved)
-    model = load_run(saved.run.path, dtype=torch.float32, device="cpu")
+    model = load_run(saved.run, dtype=torch.float32, device="cpu")
     config = PeftConfig.from_pretrained(str(final))
     if refusal := why_peft_refuses(model, config.target_modules or ()):
         raise InputError(refusal)
     trained = logits(model, ids)
 
     shutil.copyfile(final / "adapter_model.safetensors", folder / "adapter_model.safetensors")
-    config.revision = saved.run.record["model_revision"]
+    config.base_model_name_or_path, config.revision = saved.recipe.model.name, saved.run.record["model_revision"]
     config.save_pretrained(str(folder))
     encoder.tokenizer.save_pretrained(folder)
     GenerationConfig(eos_token_id=encoder.stop_ids, pad_token_id=encoder.pad_id).save_pretrained(folder)

@@ -61,7 +61,7 @@ def write_merged(saved: SavedModel, folder: Path, dtype: str) -> Written:
 def _merged(saved: SavedModel, ids: list[int]) -> tuple[Any, Tensor, Tensor | None]:
     """The merged model, the trained model's logits, and those without its adapter if it has one."""
     assert saved.run
-    model = load_run(saved.run.path, dtype=torch.float32, device="cpu")
+    model = load_run(saved.run, dtype=torch.float32, device="cpu")
     trained = logits(model, ids)
     if not isinstance(model, PeftModel):
         return model, trained, None

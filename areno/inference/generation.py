@@ -62,7 +62,8 @@ def generate(
         if replay:
             # The attention kernels want a mask whose rows are aligned.
             options["past_key_values"] = static_cache(base, -(-(width + max_new_tokens) // 16) * 16)
-        ids = model.generate(input_ids=input_ids, streamer=streamer, **options)[:, width:].tolist()
+        # Under FSDP, transformers would wait at each token for the other devices, which may have no prompts left.
+        ids = model.generate(input_ids=input_ids, streamer=streamer, synced_gpus=False, **options)[:, width:].tolist()
         logprobs = torch.cat(chooser.logprobs, dim=1).tolist()
         return [_cut_at_stop(*own, stop_ids) for own in zip(ids, logprobs, strict=True)]
 

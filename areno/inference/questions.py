@@ -12,7 +12,7 @@ MOST_TOKENS = 128
 
 
 class Question(NamedTuple):
-    """A row, cut before its last answer."""
+    """A row, cut before an answer."""
 
     ids: list[int]
     reference: str | None
@@ -21,14 +21,20 @@ class Question(NamedTuple):
     """How many tokens a right answer may take."""
 
 
-def question(row: Row, encoder: Encoder, new_tokens: int) -> Question:
-    """Plain text is all answer, so its question has no ids. A prompt without an answer is allowed `new_tokens`."""
-    prompt, answer = prompt_and_answer(row.sides[0][-1])
-    if not answer:
-        reference = row.fields.get("answer")
-        return Question(prompt, None if reference is None else str(reference), new_tokens)
-    end = next((place for place, token in enumerate(answer) if token in encoder.stop_ids), len(answer))
-    return Question(prompt, _decode(encoder, answer[:end]), 2 * len(answer))
+def questions(row: Row, encoder: Encoder, new_tokens: int) -> list[Question]:
+    """One for each trained answer. Plain text is all answer, so its question has no ids.
+
+    A prompt without an answer is allowed `new_tokens`.
+    """
+    found = []
+    for sequence in reversed(row.sides[0]):
+        prompt, answer = prompt_and_answer(sequence)
+        while answer:
+            end = next((place for place, token in enumerate(answer) if token in encoder.stop_ids), len(answer))
+            found.append(Question(prompt, _decode(encoder, answer[:end]), 2 * len(answer)))
+            prompt, answer = prompt_and_answer(sequence[: len(prompt)])
+    reference = row.fields.get("answer")
+    return found[::-1] or [Question(prompt, None if reference is None else str(reference), new_tokens)]
 
 
 def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -> list[dict[str, Any]]:
@@ -37,7 +43,7 @@ def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -
     rows = list(islice(data.eval or data.train, recipe.train.samples))
     if not rows:
         return []
-    asked = [question(row, encoder, new_tokens) for row in rows]
+    asked = [questions(row, encoder, new_tokens)[-1] for row in rows]
     asked = [own if own.ids else _opening(row, encoder) for own, row in zip(asked, rows, strict=True)]
     limit = min(max(own.length for own in asked), MOST_TOKENS, room(model, [own.ids for own in asked]))
     completions = generate(

@@ -36,7 +36,11 @@ log = logging.getLogger(__name__)
 
 
 def load_run(
-    run: str | Path, *, dtype: torch.dtype | None = None, device: torch.device | str | None = None, tuned: bool = True
+    run: str | Path | RunFolder,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    tuned: bool = True,
 ) -> Any:
     """See `areno.load`."""
     folder = RunFolder.open(run)

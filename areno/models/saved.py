@@ -13,6 +13,7 @@ from areno.errors import InputError
 from areno.models.load import base_model, load_run, run_tokenizer, with_adapter
 from areno.models.precision import chosen_dtype, default_device
 from areno.recipe import Recipe, load_recipe
+from areno.recipe.stored import record_in
 from areno.runs.folder import RunFolder
 
 
@@ -22,15 +23,17 @@ class SavedModel:
     run: RunFolder | None
 
     @classmethod
-    def open(cls, name: str) -> "SavedModel":
-        """`name` is a run folder, a folder with a model or an adapter, or a model's hub id."""
+    def open(cls, name: str, base: str | None = None) -> "SavedModel":
+        """`name` is a run folder, a folder with a model or an adapter, or a model's hub id. `base` is an adapter's."""
         path = Path(name)
-        if (path / "run.json").is_file():
-            run = RunFolder.open(path)
+        if record_in(path):
+            run = RunFolder.open(path, base)
             return cls(run.recipe, run)
         model = {"name": name}
         if (adapter := path / "adapter_config.json").is_file():
-            model = {"name": json.loads(adapter.read_bytes())["base_model_name_or_path"], "adapter": name}
+            model = {"name": base or json.loads(adapter.read_bytes())["base_model_name_or_path"], "adapter": name}
+        elif base:
+            raise InputError(f"--base is for a run or an adapter, and {name} is neither")
         elif not (path / "config.json").is_file() and _is_local(path):
             raise InputError(f"there is no run or model at {name}. Give the `output` folder of `areno train`")
         return cls(load_recipe({"model": model, "data": "none"}), None)
@@ -52,7 +55,7 @@ class SavedModel:
     def load(self, *, tuned: bool = True) -> Any:
         """The model, ready to generate. Without `tuned`, the one that the run started from."""
         if self.run:
-            return load_run(self.run.path, tuned=tuned)
+            return load_run(self.run, tuned=tuned)
         model = base_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
         adapter = self.recipe.model.adapter
         return (with_adapter(model, adapter) if adapter else model).eval()

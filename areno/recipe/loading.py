@@ -15,6 +15,7 @@ from areno.recipe.keys import section_at, takes_list
 from areno.recipe.methods import METHODS
 from areno.recipe.mistakes import explain
 from areno.recipe.schema import Recipe
+from areno.recipe.stored import as_stored
 from areno.recipe.values import Section
 from areno.recipe.yaml import Document, Key, key_name
 
@@ -91,7 +92,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
     if not isinstance(document.values, dict):
         raise InputError(f"{path}:1: a recipe is a mapping, at the least:\n  model: NAME\n  data:\n    train: FILE")
     places: dict[Key, str] = {key: f"{path}:{line}" for key, line in document.lines.items()}
-    return {"output": f"runs/{path.stem}"} | document.values, places | {(): str(path)}
+    return as_stored({"output": f"runs/{path.stem}"} | document.values, path), places | {(): str(path)}
 
 
 def _plain(value: Any) -> Any:

@@ -90,6 +90,8 @@ class Method:
     """The most tokens that the model writes after a row's prompt."""
     rewards: Sequence[Reward] = ()
     """What those completions are scored by."""
+    best: str = "eval_loss"
+    """The metric that picks best/ by default."""
     purpose: str = ""
     """The reason that `areno init` gives for choosing it."""
     most_epochs: int = 3
@@ -128,6 +130,7 @@ def grpo(recipe: Recipe) -> Method:
         completions=recipe.grpo.group_size,
         new_tokens=recipe.grpo.max_new_tokens,
         rewards=recipe.grpo.rewards,
+        best="eval_reward",
     )
 
 

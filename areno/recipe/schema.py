@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from areno.recipe.methods import METHODS, sft
+from areno.recipe.methods import METHODS, Method, sft
 from areno.recipe.user_code import IN_A_FILE, locate_file
 from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section, at_most
 from areno.textfile import plain_name
@@ -234,6 +234,12 @@ class Train(Section):
     """Number of checkpoints to keep."""
     eval_every: NonNegativeInt = 100
     """Steps between evaluations; 0 evaluates only at the start and the end."""
+    eval_answers: Annotated[NonNegativeInt, at_most(10**12)] = 0
+    """Number of held-out rows that the model answers in each evaluation, for scores such as `eval_exact_match`."""
+    best: Literal["auto"] | bool | Name = "auto"
+    """The evaluation's metric that picks `best/`. `auto` is `eval_loss`, or `reward` for grpo; `false` keeps none."""
+    patience: PositiveInt | None = None
+    """Number of evaluations without a new best after which the run ends as finished."""
     samples: Annotated[NonNegativeInt, at_most(10**12)] = 3
     """Number of prompts that the model answers before and after training, for the report."""
     checkpointing: Literal["auto", "offload"] | bool = "auto"
@@ -371,6 +377,15 @@ class Recipe(Section):
         """The method, without the path of a file that it is in."""
         return self.method.rpartition(":")[2]
 
+    @property
+    def best_metric(self) -> str:
+        named = self.train.best
+        return named if isinstance(named, str) and named != "auto" else self._known_method().best
+
+    def _known_method(self) -> Method:
+        """A file's own method has sft's defaults, because opening a stored run must not run code."""
+        return METHODS.get(self.method, sft)(self)
+
     @field_validator("method", mode="before")
     @classmethod
     def _locate_file(cls, name: Any) -> Any:
@@ -390,8 +405,13 @@ class Recipe(Section):
     def _agree(self) -> "Recipe":
         if self.model.quantize != "none" and not self.lora:
             raise ValueError("model.quantize: quantized weights are frozen, so it cannot go with `lora: false`")
-        # A file's own method has sft's defaults, because opening a stored run must not run code.
-        method = METHODS.get(self.method, sft)(self)
+        for key in ("eval_answers", "best", "patience"):
+            value = getattr(self.train, key)
+            if value and value != "auto" and not self.data.eval:
+                raise ValueError(f"train.{key}: it needs held-out rows; set data.eval, for example to 0.05")
+        if self.train.patience and not self.train.eval_every:
+            raise ValueError("train.patience: it counts evaluations, and train.eval_every is 0")
+        method = self._known_method()
         method.check(self)
         if "lr" not in self.train.model_fields_set:
             with_lora, without = method.lr

@@ -80,7 +80,8 @@ def call_reader(encoder: Encoder) -> Reader | None:
         listed = [{"type": "function", "function": call._asdict()} for call in calls]
         turn: dict[str, Any] = {"role": "assistant", "content": "", "tool_calls": listed}
         messages = [{"role": "user", "content": "Hello"}, turn]
-        _, answer = prompt_and_answer(encoder.encode([encoder.render_conversation(messages)])[0])
+        [sequences] = encoder.encode([encoder.render_conversation(messages)])
+        _, answer = prompt_and_answer(sequences[-1])
         ids = list(takewhile(lambda token: token not in encoder.stop_ids, answer))
         return _after_reasoning(encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 

@@ -34,14 +34,12 @@ def publish(path: Path) -> None:
     draft = aside(path)
     for entry in [*draft.rglob("*"), draft]:
         _sync(entry)
+    old = aside(path.with_name(f"{path.name}.old"))
+    discard(old)
     if path.is_dir():  # a rename replaces a file, but not a folder
-        old = path.with_name(f"{path.name}.old")
-        discard(aside(old))
-        path.rename(aside(old))
-        draft.rename(path)
-        discard(aside(old))
-    else:
-        draft.replace(path)
+        path.rename(old)
+    draft.replace(path)
+    discard(old)
     _sync(path.parent)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from areno.errors import InputError, RunStoppedError
 from areno.runs import atomic
+from areno.runs.claim import check_own
 from areno.runs.folder import FORMAT, RunFolder, check_format
 
 log = logging.getLogger(__name__)
@@ -55,8 +56,9 @@ def latest(folder: RunFolder) -> Path | None:
         atomic.discard(leftover)
     damaged: dict[Path, str] = {}
     for path in reversed(folder.checkpoints):
-        if fault := _fault(path):
-            damaged[path] = f"{path} is damaged ({fault})"
+        if found := fault(path):
+            check_own(path)
+            damaged[path] = f"{path} is damaged ({found})"
             continue
         for later, message in damaged.items():
             log.warning("%s; going back to %s", message, path.name)
@@ -90,7 +92,7 @@ def _manifest(path: Path) -> dict[str, Any]:
     return json.loads((path / "manifest.json").read_text())
 
 
-def _fault(path: Path) -> str | None:
+def fault(path: Path) -> str | None:
     """What is wrong with a checkpoint, if anything."""
     try:
         manifest = _manifest(path)

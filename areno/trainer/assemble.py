@@ -18,6 +18,7 @@ from areno.models.load import trainable_model
 from areno.models.precision import chosen_dtype
 from areno.objectives.objective import Objective
 from areno.recipe import Recipe, method_of
+from areno.runs.origin import origin_of
 from areno.trainer.distributed import parallel
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.graphs import Shape
@@ -61,7 +62,8 @@ def assemble(
         "model_revision": compat.commit_of(model.config),
         "drawn_on": home.type if recipe.model.init == "random" else None,
         "added_targets": written,
-        "frozen_hash": _frozen_hash(model),
+        "frozen_hash": frozen_hash(model),
+        "origin": origin_of(recipe.model, compat.commit_of(model.config)),
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
     }
@@ -108,7 +110,7 @@ def assemble(
     return learner, optimizer, facts
 
 
-def _frozen_hash(model: Any) -> str:
+def frozen_hash(model: Any) -> str:
     """Of a few values from each frozen weight. A checkpoint holds none of those, and counts on them."""
     frozen = [weight for weight in model.parameters() if not weight.requires_grad and weight.is_floating_point()]
     picks = [weight.flatten()[:: weight.numel() // 61 + 1].float() for weight in frozen]
@@ -121,6 +123,9 @@ def _check_same_base(earlier: dict[str, Any], facts: dict[str, Any], recipe: Rec
     if comparable and earlier["frozen_hash"] != facts["frozen_hash"]:
         cause = f"they were drawn on {earlier['drawn_on']}" if is_random else f"{recipe.model.name} has changed"
         raise InputError(f"cannot resume: the frozen weights are not those that the run started with; {cause}")
+    for key, fingerprint in earlier.get("origin", {}).items():
+        if fingerprint != facts["origin"][key]:
+            raise InputError(f"cannot resume: model.{key} has other weights than those that the run started from")
 
 
 def _try_adapters(scorer: Scorer, device: torch.device) -> bool:

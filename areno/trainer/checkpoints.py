@@ -1,6 +1,6 @@
 """Saving and restoring a run's state. Every process takes part, and the first one reads and writes the folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from areno.errors import InputError
 from areno.runs import atomic, checkpoint
+from areno.runs.claim import foreign_in
 from areno.runs.folder import RunFolder
 from areno.trainer.distributed.devices import Devices, whole
 from areno.trainer.optim.guard import GuardedOptimizer
@@ -48,16 +49,28 @@ class Checkpoints:
     def _publish(self, path: Path, step: int, digests: dict[str, str]) -> None:
         checkpoint.publish(path, step, digests)
         for old in self.folder.checkpoints[: -self.keep]:
-            atomic.remove(old)
+            if not foreign_in(old):
+                atomic.remove(old)
+
+
+def restore(path: Path, optimizer: GuardedOptimizer, model: nn.Module) -> int:
+    """Copies a checkpoint into the weights and the optimiser's state, and gives its step."""
+    _copy(path, model, optimizer.state(), "")
+    optimizer.reset_counts()
+    return checkpoint.step_of(path)
+
+
+def restore_weights(path: Path, model: nn.Module) -> None:
+    weights = {f"weight/{name}": weight for name, weight in model.named_parameters() if weight.requires_grad}
+    _copy(path, model, weights, "weight/")
 
 
 @torch.no_grad()
-def restore(path: Path, optimizer: GuardedOptimizer, model: nn.Module) -> int:
-    """Copies a checkpoint into the model's weights and the optimiser's state, and gives its step."""
-    state = optimizer.state()
+def _copy(path: Path, model: nn.Module, state: Mapping[str, Tensor], prefix: str) -> None:
+    """`state` must have a place for just those of the checkpoint's tensors whose names start with `prefix`."""
     missing = set(state)
     for saved_name, saved in checkpoint.read_tensors(path):
-        if (name := current_name(model, saved_name)) is None:
+        if not saved_name.startswith(prefix) or (name := current_name(model, saved_name)) is None:
             continue
         if name not in state or state[name].shape != saved.shape:
             raise InputError(f"{path} is of another model: this one has no {name} of shape {list(saved.shape)}")
@@ -68,8 +81,6 @@ def restore(path: Path, optimizer: GuardedOptimizer, model: nn.Module) -> int:
         missing.remove(name)
     if missing:
         raise InputError(f"{path} is of another model: it has no {min(missing)}")
-    optimizer.reset_counts()
-    return checkpoint.step_of(path)
 
 
 def _read_cached(path: Path) -> Tensor | None:

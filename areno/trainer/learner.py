@@ -95,6 +95,8 @@ class Learner:
     def spread(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         count = self.devices.count
         own = items[self.devices.rank :: count]
+        if not own and isinstance(self.scorer, FSDPModule):
+            own = items[:1]  # FSDP prefetches by the order of earlier forward passes, which must agree on all devices
         shares = self.devices.each(lambda: work(own) if own else [])
         return [shares[place % count][place // count] for place in range(len(items))]
 

@@ -1,7 +1,7 @@
 """The one training loop."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,9 @@ import torch
 from accelerate.utils import set_seed
 from torch import Tensor
 
-from areno.data import Dataset, Row
+from areno.data import Row
 from areno.objectives.objective import Objective, loss_sums
 from areno.trainer.checkpoints import Checkpoints
-from areno.trainer.held_out import evaluate
 from areno.trainer.learner import Learner
 from areno.trainer.logging.journal import Journal
 from areno.trainer.optim.guard import GuardedOptimizer
@@ -25,7 +24,7 @@ def fit(
     objective: Objective,
     optimizer: GuardedOptimizer,
     schedule: Schedule,
-    held_out: Dataset | None,
+    evaluate: Callable[[], dict[str, float]] | None,
     journal: Journal,
     checkpoints: Checkpoints,
     done: int,
@@ -36,9 +35,9 @@ def fit(
     """
 
     def evaluate_at(step: int) -> None:
-        if held_out:
+        if evaluate:
             with journal.pausing("evaluating"):
-                journal.add_evaluation(step, evaluate(learner, objective, held_out))
+                journal.add_evaluation(step, evaluate())
 
     if schedule.evaluates(done):
         evaluate_at(done)

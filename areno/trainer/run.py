@@ -2,10 +2,11 @@
 
 import logging
 import platform
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,24 +14,31 @@ from typing import Any, Literal
 import torch
 from safetensors import SafetensorError
 
-from areno.data import Prepared, as_trained, load_tokenizer, only_corrected, prepare
+from areno.data import Encoder, Prepared, as_trained, load_tokenizer, only_corrected, prepare
 from areno.errors import InputError, RunStoppedError
 from areno.inference.questions import answer_samples
 from areno.objectives.objective import Objective, objective_for
 from areno.recipe import Recipe
-from areno.runs.folder import FORMAT, RunFolder, differences
+from areno.recipe.stored import absolute
+from areno.runs import claim
+from areno.runs.folder import RunFolder, differences
+from areno.runs.held_out import by_source, save_held_out
 from areno.runs.samples import save_samples
 from areno.runs.versions import LIBRARIES, installed
 from areno.trainer.assemble import assemble
 from areno.trainer.checkpoints import Checkpoints, restore
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.final import save_result
+from areno.trainer.held_out import evaluate
+from areno.trainer.logging.best import Best, Patience
 from areno.trainer.logging.journal import Journal
 from areno.trainer.logging.listener import Callback, Listener, Metrics
-from areno.trainer.logging.metrics_file import MetricsFile
+from areno.trainer.logging.metrics_file import MetricsFile, history
 from areno.trainer.logging.progress import progress
+from areno.trainer.logging.run_record import RunRecord
 from areno.trainer.logging.trackers import Tracker, check_installed
 from areno.trainer.loop import fit
+from areno.trainer.quiz import Quiz
 from areno.trainer.released import is_released, with_adapted_layers
 from areno.trainer.schedule import Schedule
 from areno.trainer.stopping import stop_requests
@@ -50,26 +58,27 @@ class Hooks:
 
 
 def run(recipe: Recipe, hooks: Hooks, *, resume: bool, overwrite: bool) -> Path:
+    began = time.monotonic()
     check_installed(recipe.train.trackers)
     devices, folder, objective = Devices(), RunFolder(recipe.output), objective_for(recipe)
     with ExitStack() as held:
-        devices.on_main(lambda: held.enter_context(folder.locked()))
-        earlier = devices.on_main(lambda: folder.admit(recipe, resume=resume, overwrite=overwrite))
+        devices.on_main(lambda: held.enter_context(claim.locked(folder)))
+        earlier = devices.on_main(lambda: claim.admit(folder, recipe, resume=resume, overwrite=overwrite))
         tokenizer = load_tokenizer(recipe)
         data = prepare(recipe, tokenizer, quiet=not devices.is_main, earlier=earlier and earlier["data"])
         objective.check(data)
         if earlier:
             _check_same_data(folder, earlier, data)
-        if earlier and devices.on_main(lambda: earlier["status"] == "finished" and folder.final.is_dir()):
+        if earlier and devices.on_main(lambda: claim.has_finished(folder)):
             log.info("%s has already finished", folder.path)
         else:
             tokenizer = as_trained(tokenizer, recipe, data.summary).tokenizer
-            _Run(recipe, objective, tokenizer, data, devices, earlier, hooks).execute()
+            _Run(recipe, objective, tokenizer, data, devices, earlier, hooks, began).execute()
     return folder.path
 
 
 class _Run:
-    """Making one loads the model and writes nothing, so an earlier run is replaced only by one that can start."""
+    """Making one loads the model and writes nothing. If it fails before its first step, the folder stays as it was."""
 
     def __init__(
         self,
@@ -80,6 +89,7 @@ class _Run:
         devices: Devices,
         earlier: dict[str, Any] | None,
         hooks: Hooks,
+        began: float,
     ) -> None:
         self.recipe, self.objective, self.data, self.devices, self.hooks = recipe, objective, data, devices, hooks
         self.folder, self.resumes = RunFolder(recipe.output), bool(earlier)
@@ -95,8 +105,10 @@ class _Run:
         except torch.OutOfMemoryError as error:
             remedy = "model.quantize: nf4" if recipe.lora else "LoRA, or train.parallel: fsdp on several devices"
             raise InputError(f"the model does not fit in the free memory of {devices.name}. Try {remedy}") from error
-        self.facts = {
+        self.held_out = by_source(data.eval, recipe) if data.eval else {}
+        facts = {
             "id": earlier["id"] if earlier else uuid.uuid4().hex,
+            "path": str(absolute(recipe.output)),
             "steps": self.schedule.steps,
             "versions": {"areno": __version__, "python": platform.python_version(), **installed(LIBRARIES)},
             **facts,
@@ -104,15 +116,16 @@ class _Run:
             "data": data.summary,
             "recipe": recipe.model_dump(mode="json"),
         }
+        self.record = RunRecord(self.folder, self.learner, facts, earlier or {}, began)
 
     def execute(self) -> None:
         with _explaining(self.folder):
-            self.devices.on_main(self._open)
             try:
+                self.devices.on_main(self._open)
                 done, finished = self._train()
             except BaseException:
                 with suppress(OSError):  # the first error is the one to tell
-                    self._close("failed")
+                    self._give_up()
                 raise
             if not finished:
                 self._close("stopped")
@@ -124,6 +137,12 @@ class _Run:
         if all("skipped" in line for line in self.folder.metrics() if "lr" in line):
             log.warning("every step was skipped, so the result is the model that the run started with")
         log.info("the result is in %s, and the report in %s", self.folder.final, self.folder.path / "report.html")
+        if best := self.record.facts.get("best"):
+            level = logging.INFO if best["step"] else logging.WARNING
+            when = f"at step {best['step']}" if best["step"] else "before training"
+            log.log(
+                level, "the best %s, %.4g, came %s: %s", best["metric"], best["value"], when, self.folder.path / "best"
+            )
 
     def _train(self) -> tuple[int, bool]:
         """Gives the number of steps done, and whether the run has finished."""
@@ -138,20 +157,40 @@ class _Run:
             log.info("resuming after step %d of %d", done, schedule.steps)
         with ExitStack() as stack:
             journal = Journal(learner, [stack.enter_context(closing(listener)) for listener in self._listeners(done)])
-            done = fit(learner, objective, optimizer, schedule, self.data.eval, journal, self.checkpoints, done)
+            done = fit(learner, objective, optimizer, schedule, self._evaluation(), journal, self.checkpoints, done)
             journal.finish(done)
         if finished := done == schedule.steps or journal.enough:
-            self.facts["steps_done"] = done
+            self.record.facts["steps_done"] = done
             with stop_requests():  # to stop now would only lose the result
-                save_result(self.folder.path / "final", learner, self.recipe, self._record("finished"))
+                save_result(self.folder.path / "final", learner, self.recipe, self.record.now("finished"))
+        self.record.confirm()  # a callback may have ended the run before its first step
         return done, finished
 
+    def _evaluation(self) -> Callable[[], dict[str, float]] | None:
+        if not self.held_out:
+            return None
+        recipe, quiz = self.recipe, None
+        if recipe.train.eval_answers:
+            encoder = Encoder(self.learner.tokenizer, recipe.data.template_options)
+            quiz = Quiz(self.held_out, recipe.train.eval_answers, encoder, recipe)
+        return partial(evaluate, self.learner, self.objective, self.held_out, quiz)
+
     def _listeners(self, done: int) -> Iterator[Listener]:
+        kept = self.devices.on_main(partial(history, self.folder, done))
         yield progress(done, self.schedule.steps, may_draw=self.devices.is_main)
         if self.devices.is_main:
-            yield MetricsFile(self.folder, done)
+            yield MetricsFile(self.folder, kept)
+        yield self.record
+        if self.held_out and self.recipe.train.best:
+            yield Best(self.recipe, self.devices, self.record.facts, self._save_best)
+        if self.recipe.train.patience:
+            yield Patience(self.recipe, kept)
+        if self.devices.is_main:
             yield from (Tracker(name, self.folder, done) for name in dict.fromkeys(self.recipe.train.trackers))
             yield from map(Callback, self.hooks.callbacks)
+
+    def _save_best(self, path: Path, step: int) -> None:
+        save_result(path, self.learner, self.recipe, self.record.now("running") | {"steps_done": step})
 
     def _add_samples(self, moment: Literal["before", "after"]) -> None:
         def answer(model: Any) -> None:
@@ -165,21 +204,20 @@ class _Run:
                 self.devices.on_main(partial(answer, model))
 
     def _open(self) -> None:
-        if not self.resumes:
-            self.folder.clear(self.recipe)
-        self.folder.save_record(self._record("running"))
-        self.folder.save_rows(self.recipe)
-        self.folder.save_recipe(self.recipe)
+        claim.start(self.folder, self.recipe, self.record.now("running"), resumes=self.resumes)
+        if self.held_out:
+            save_held_out(self.folder.path, self.held_out)
 
     def _close(self, status: str) -> None:
+        self.record.save(status)
         if self.devices.is_main:
-            self.folder.save_record(self._record(status))
             self.hooks.on_close(self.folder.path)
 
-    def _record(self, status: str) -> dict[str, Any]:
-        """run.json"""
-        usage = {"peak_memory": torch.cuda.max_memory_allocated()} if self.devices.device.type == "cuda" else {}
-        return {"format": FORMAT, "status": status, "plan": asdict(self.learner.plan), **usage, **self.facts}
+    def _give_up(self) -> None:
+        if self.record.has_started:
+            self._close("failed")
+        elif self.devices.is_main:
+            claim.take_back(self.folder, self.record.facts["id"])
 
 
 @contextmanager

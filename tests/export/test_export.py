@@ -157,7 +157,7 @@ def test_files_are_never_replaced(run, tmp_path):
     ],
 )
 def test_what_cannot_be_exported_is_refused_with_a_remedy(run, tmp_path, change, options, remedy):
-    record = json.loads((run / "run.json").read_text())
+    record = json.loads((run / "run.json").read_text()) | {"origin": {}}
     record["recipe"] |= change
     (tmp_path / "run.json").write_text(json.dumps(record))
     status, _, err = shell("export", tmp_path, "--to", tmp_path / "out", *options)

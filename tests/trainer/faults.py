@@ -40,6 +40,10 @@ def fill_disk_after_step(step, rank):
     after_step(step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000)))
 
 
+def fill_disk(rank):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+
+
 def hang_after_step(step, marker, rank):
     after_step(step, lambda: (marker.touch(), time.sleep(300)))
 

@@ -27,7 +27,10 @@ FORMATS = {
     **dict.fromkeys([".arrow", ".feather"], "arrow"),
     ".zip": "archive",
 }
-RUN_OUTPUT = {"run.json", "metrics.jsonl", "samples.json", "checkpoints", "cache", "wandb", *SAVED_ROWS.values()}
+RUN_OUTPUT = {
+    *("run.json", "metrics.jsonl", "samples.json", "held_out_tokens.gz", *SAVED_ROWS.values()),
+    *("checkpoints", "cache", "wandb"),
+}
 """What could pass for data among the things that a run writes, for a run whose `output` is the data's own folder."""
 
 _COMPRESSED = (".gz", ".zst", ".xz", ".bz2")

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from areno.evaluation.report import chart
 from areno.recipe import Recipe
+from areno.runs import atomic
 from areno.runs.folder import RunFolder
 from areno.runs.samples import saved_samples
 
@@ -24,7 +26,7 @@ _LAST = {"lr": "Learning rate", "grad_norm": "Gradient norm"}
 
 def write_report(runs: Sequence[Path], to: Path) -> None:
     """Writes the page for these run folders, which need not be finished."""
-    folders = [RunFolder.open(run) for run in runs]
+    folders = [RunFolder.holding(run) for run in runs]
     metrics = [folder.metrics() for folder in folders]
     curves = [_curves(lines) for lines in metrics]
     records, recipes = [folder.record for folder in folders], [folder.recipe for folder in folders]
@@ -44,7 +46,14 @@ def write_report(runs: Sequence[Path], to: Path) -> None:
         recipes=settings,
         machine=_side_by_side([_machine(record) for record in records]),
     )
-    to.write_text(page, encoding="utf-8", errors="replace")
+    with atomic.writing(to) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def is_report(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as page:
+        return " · areno</title>".encode() in page.read(2**16)
+    return False
 
 
 def _names(paths: Sequence[Path]) -> list[str]:

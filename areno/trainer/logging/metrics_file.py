@@ -8,10 +8,13 @@ from areno.runs.folder import RunFolder
 from areno.trainer.logging.listener import Listener, Metrics
 
 
+def history(folder: RunFolder, done: int) -> list[Metrics]:
+    """The records that a resumed run keeps. The rest is about to happen again, from step `done`'s evaluation on."""
+    return [record for record in folder.metrics() if record["step"] + ("lr" not in record) <= done]
+
+
 class MetricsFile(Listener):
-    def __init__(self, folder: RunFolder, done: int) -> None:
-        # What came after the checkpoint is about to happen again. That includes its own step's evaluation.
-        kept = [record for record in folder.metrics() if record["step"] + ("lr" not in record) <= done]
+    def __init__(self, folder: RunFolder, kept: list[Metrics]) -> None:
         path = folder.path / "metrics.jsonl"
         atomic.write_text(path, "".join(json.dumps(record) + "\n" for record in kept))
         self._file = path.open("a", buffering=1)

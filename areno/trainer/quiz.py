@@ -1,0 +1,86 @@
+"""Scoring a model's greedy answers to held-out rows, during training and in `areno eval`."""
+
+from collections.abc import Sequence
+from itertools import chain, islice, zip_longest
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from areno.data import Encoder, Row
+from areno.data.sample import is_classifier
+from areno.inference.generation import Completion, generate
+from areno.inference.questions import Question, questions, room
+from areno.recipe import Method, Recipe, method_of
+from areno.rl import answers
+from areno.rl.rewards import MATCHERS, Rewards
+from areno.rl.tool_calls import Call, call_reader, compare
+from areno.runs.held_out import HeldOut
+
+
+class Turn(NamedTuple):
+    row: Row
+    question: Question
+    calls: list[Call]
+    """The tool calls that the data has there."""
+
+
+class Quiz:
+    """The last answer of each of `count` rows, and each earlier answer that calls a tool. The sources take turns."""
+
+    def __init__(self, held_out: HeldOut, count: int, encoder: Encoder, recipe: Recipe) -> None:
+        self._classifies, method = is_classifier(recipe), method_of(recipe)
+        self.encoder, self._read = encoder, call_reader(encoder) if count else None
+        rows = filter(None, chain.from_iterable(zip_longest(*held_out.values())))
+        asked = list(islice(filter(None, (self._turns(row, method) for row in rows)), count))
+        self.row_count, self.turns = len(asked), list(chain.from_iterable(asked))
+        self.call_count = sum(len(turn.calls) for turn in self.turns)
+
+    def answer(self, model: Any, turns: Sequence[Turn], limit: int | None = None, **options: Any) -> list[Completion]:
+        """To some of `self.turns`. The default `limit` on tokens is the same for any share of them."""
+        prompts = [turn.question.ids for turn in self.turns]
+        limit = min(limit or max(32, *(turn.question.length for turn in self.turns)), max(room(model, prompts), 1))
+        prompts = [turn.question.ids for turn in turns]
+        return generate(model, prompts, stop_ids=self.encoder.stop_ids, max_new_tokens=limit, **options)
+
+    def scores(self, completions: Sequence[Completion], rewards: Rewards | None = None) -> dict[str, float]:
+        """Of the answers to all of `self.turns`."""
+        texts = [completion.text(self.encoder.tokenizer) for completion in completions]
+        scores = self._text_scores(texts) | self._call_scores(texts)
+        if rewards:
+            earned = (rewards(text, row.fields, row.where) for text, (row, *_) in zip(texts, self.turns, strict=True))
+            scores["reward"] = fmean(map(rewards.total, earned))
+        return scores | {"cut_off": fmean(completion.truncated for completion in completions)}
+
+    def _turns(self, row: Row, method: Method) -> list[Turn]:
+        turns = []
+        for question in questions(row, self.encoder, method.new_tokens):
+            calls = [call for call in self._calls(question.reference or "") if call.arguments is not None]
+            turns.append(Turn(row, question, calls))
+        return [turn for turn in turns if turn.question.ids and (turn.calls or turn is turns[-1])]
+
+    def _calls(self, text: str) -> list[Call]:
+        return self._read(text, None) if self._read else []
+
+    def _text_scores(self, texts: Sequence[str]) -> dict[str, float]:
+        """By each matcher that all the rows' own answers would pass."""
+        pairs = [
+            (text, turn.question.reference) for text, turn in zip(texts, self.turns, strict=True) if not turn.calls
+        ]
+        references = [reference for _, reference in pairs if reference]
+        if not pairs or len(references) < len(pairs):
+            return {}
+        texts, scores = [text for text, _ in pairs], {}
+        if self._classifies:
+            return {"accuracy": fmean(map(answers.exact_match, texts, references))}
+        for name, matches in MATCHERS.items():
+            if all(map(matches, references, references)):
+                scores[name] = fmean(map(matches, texts, references))
+        if all(map(answers.valid_json, references)):
+            scores["valid_json"] = fmean(map(answers.valid_json, texts))
+        return scores
+
+    def _call_scores(self, texts: Sequence[str]) -> dict[str, float]:
+        if not self.call_count:
+            return {}
+        matches = [compare(self._calls(text), turn.calls) for text, turn in zip(texts, self.turns, strict=True)]
+        total, named, exact = map(sum, zip(*matches, strict=True))
+        return {"tool_name": named / total, "tool_call": exact / total}
