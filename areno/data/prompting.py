@@ -3,7 +3,7 @@
 The data's summary keeps this under `template`, so it is part of run.json:
 
 preamble          the Jinja that goes before the saved chat template, or ""
-defaults          the template variables that it sets
+defaults          the template variables that the run was trained with, for servers that set their own
 thinking          null, or the template's `switch`, its `default` when saved, and the turns trained `on` and `off`
 date              null, or the day that the template wrote into the prompts
 old_run           whether areno 0.1.0 began the run, and so all of it is trained in the template's default mode
@@ -68,13 +68,15 @@ def summarize_template(encoder: Encoder, train: Dataset) -> dict[str, Any]:
     off, on = train.column("modes").sum(axis=0).tolist()
     if template.switch and (on or off):
         mode = template.options.get(template.switch, template.thinks_by_default) if on and off else bool(on)
-        defaults.pop(template.switch, None)
-        defaults |= {} if mode == template.thinks_by_default else {template.switch: mode}
+        defaults[template.switch] = mode
         thinking = {"switch": template.switch, "default": mode, "on": on, "off": off}
     steps = frozenset(step for index in indexes for step in index["steps"])
+    changed = {
+        name: own for name, own in defaults.items() if (name, own) != (template.switch, template.thinks_by_default)
+    }
     return {
-        "preamble": preamble(steps, template.markers, defaults),
-        "defaults": defaults,
+        "preamble": preamble(steps, template.markers, changed),
+        "defaults": {name: own for name, own in defaults.items() if own is not None},
         "thinking": thinking,
         "date": template.date and template.date.isoformat(),
         "old_run": encoder.for_old_run,

@@ -43,6 +43,7 @@ def test_a_model_trained_in_one_mode_defaults_to_it(prepared, template, row, ove
     [(prompt, _)] = trained_spans(data.train[0].sequences)
     assert prompt == prompt_ids(original, asked, thinking=mode) == prompt_ids(saved, asked)
     assert prompt != prompt_ids(saved, asked, thinking=not mode) == prompt_ids(original, asked, thinking=not mode)
+    assert data.summary["template"]["defaults"] == {"thinking": mode}
     assert thinking_mode(data.summary).startswith("on in every turn" if mode else "off in every turn")
 
 
@@ -82,6 +83,14 @@ def test_a_prompt_to_sample_from_takes_its_rows_mode(prepared):
 def test_bad_variables_are_named_with_their_row(prepared, variables, message):
     with pytest.raises(InputError, match=f"rows.jsonl:2: .*{message}"):
         prepared([PLAIN, PLAIN | {"chat_template_kwargs": variables}])
+
+
+def test_a_run_of_the_release_is_saved_with_what_it_wrote_as_text(prepared):
+    data, saved = prepared([PLAIN | {"tools": styles.TOOLS}], template="chatml")
+    del data.summary["template"]
+    recipe = load_recipe({"model": "any", "data": "unused"})
+    assert as_trained(styles.tokenizer(), recipe, data.summary).tokenizer.chat_template == saved.chat_template
+    assert "fetch" in saved.decode(prompt_ids(saved, chat("Q"), styles.TOOLS))
 
 
 def test_a_run_keeps_the_day_that_its_template_wrote(prepared):

@@ -52,6 +52,7 @@ def test_several_sequences_are_one_row_from_check_to_export(tmp_path):
     run, merged = areno.train(recipe), tmp_path / "merged"
     command("export", run, "--to", merged)
     assert "| Thinking | Off in every turn" in (merged / "README.md").read_text()
+    assert not json.loads((run / "final" / "adapter_config.json").read_text())["trainable_token_indices"]
     tokenizer = AutoTokenizer.from_pretrained(merged)
     assert tokenizer.chat_template == AutoTokenizer.from_pretrained(run / "final").chat_template
 
