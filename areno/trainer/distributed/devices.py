@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from areno.errors import InputError
 from areno.trainer.distributed.launch import STORE
+from areno.trainer.distributed.network import name_gloo_interface
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class Devices:
         needed, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
         if 0 < gpus < needed:
             raise InputError(f"{needed} processes need a GPU each, and this machine has {gpus}")
+        name_gloo_interface()
         if STORE in os.environ and not dist.is_initialized():
             rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
             dist.init_process_group(store=dist.FileStore(os.environ[STORE], count), rank=rank, world_size=count)
