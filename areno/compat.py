@@ -5,6 +5,7 @@ of it. ruff refuses a private attribute anywhere else. The ops import this modul
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
@@ -29,7 +30,25 @@ foreach_zero_: Callable[..., None] = torch._foreach_zero_
 
 def scaled_mm(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
     """(a · a_scales) (b · b_scales)ᵀ in bfloat16, from FP8 on a GPU. `F.scaled_mm` is a newer, separate path."""
-    return torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16, use_fast_accum=True)
+    if _scales_by_row(a.device):
+        return torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16, use_fast_accum=True)
+    one = a_scales.new_ones(())  # with one scale for a whole operand, the product is cuBLAS's
+    product = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return product.mul_(a_scales).mul_(b_scales.T)
+
+
+_IGNORES_STREAM_ON_ADA = torch.__version__ < "2.12"
+
+
+def _scales_by_row(device: torch.device) -> bool:
+    """Whether torch's kernel for a scale on each row is safe to call just now. Its builds for Windows lack it.
+
+    On Ada, before torch 2.12, it clears its workspace on the default stream, whichever is current. On any other stream,
+    such as that of a CUDA graph's capture, it can then hang (pytorch/pytorch#177651).
+    """
+    if _IGNORES_STREAM_ON_ADA and torch.cuda.get_device_capability(device) == (8, 9):
+        return sys.platform != "win32" and torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+    return sys.platform != "win32"
 
 
 def can_skip_on_device(optimizer: torch.optim.Optimizer) -> bool:

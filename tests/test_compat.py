@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from areno import compat
 from areno.models.conformance import tiny_model
+from areno.ops.frozen.fp8_reference import quantize_rows
 from tests import tiny
 
 
@@ -82,3 +84,32 @@ def test_generation_settings_are_no_longer_marked_as_derived():
     compat.keep_as_set(kept)
     marks = [json.loads(one.to_json_string()).get("_from_model_config") for one in (settings, kept)]
     assert marks == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("card", "old_torch", "stream", "platform", "by_row"),
+    [
+        ((8, 9), True, "side", "linux", False),
+        ((8, 9), True, "default", "linux", True),
+        ((8, 9), False, "side", "linux", True),
+        ((9, 0), True, "side", "linux", True),
+        ((8, 9), False, "default", "win32", False),
+    ],
+)
+def test_the_fp8_kernel_that_can_hang_is_avoided(monkeypatch, card, old_torch, stream, platform, by_row):
+    monkeypatch.setattr(compat, "_IGNORES_STREAM_ON_ADA", old_torch)
+    monkeypatch.setattr(compat, "sys", SimpleNamespace(platform=platform))
+    for name, value in {"get_device_capability": card, "current_stream": stream, "default_stream": "default"}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
+    assert compat._scales_by_row(torch.device("cuda")) == by_row
+
+
+def test_the_other_fp8_product_gives_the_same(monkeypatch, device):
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8")
+    monkeypatch.setattr(compat, "_scales_by_row", lambda device: False)
+    operands = (torch.randn(rows, 64) * torch.logspace(-3, 3, rows)[:, None] for rows in (48, 32))
+    (a, a_scales), (b, b_scales) = (quantize_rows(x.to(device), None) for x in operands)
+    truth = a.double() @ b.double().T
+    found = compat.scaled_mm(a, b, a_scales, b_scales).double() / a_scales / b_scales.T
+    assert (found - truth).norm() < 2**-7 * truth.norm()  # three roundings to bfloat16
