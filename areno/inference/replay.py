@@ -5,7 +5,6 @@ transformers would hand the step to `torch.compile`, which takes a minute or mor
 takes as long as one step, so each call of `generate` can record its own.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +20,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from areno import compat
+from areno.engine.host_reads import host_reads
 
 DECODING = "areno_decoding"
 
@@ -103,13 +103,7 @@ class _Step:
 
     def _try_out(self, inputs: dict[str, Any]) -> Any:
         """Warms the kernels up, and learns whether the host waits for a value, as dynamic rotary scaling does."""
-        mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                output = self.forward(**inputs)
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-        self.recordable = not any("called a synchronizing" in str(warning.message) for warning in caught)
+        with host_reads() as places:
+            output = self.forward(**inputs)
+        self.recordable = not places
         return output

@@ -94,17 +94,17 @@ def assemble(
         packing=recipe.data.packing and not leak,
         capturable=bool(fused and fused.capturable),
     )
-    if recipe.engine.cuda_graphs is True and not plan.cuda_graphs:
-        log.warning(
-            "no CUDA graphs: they need a GPU, a fused model and packing, "
-            "and rule out fsdp, offloaded checkpoints, and checkpoints together with dropout"
-        )
     set_checkpointing(model, plan.checkpointing)
     learner = Learner(scorer, tokenizer, devices, plan)
     if plan.cuda_graphs:
         longest = recipe.data.max_length + method_of(recipe).new_tokens
         learner.capture(filler(min(GRAIN, schedule.data.longest)), longest)
-    elif devices.joined and not sharded:
+    if recipe.engine.cuda_graphs is True and not learner.plan.cuda_graphs:
+        log.warning(
+            "no CUDA graphs: they need a GPU, a fused model that never waits for it, and packing, "
+            "and rule out fsdp, offloaded checkpoints, and checkpoints together with dropout"
+        )
+    if devices.joined and not sharded and not learner.graphs:
         learner.trained = parallel.replicate(scorer, has_unused_weights=has_unused_weights)
     log.info("%s", _describe(facts, learner.plan))
     return learner, optimizer, facts

@@ -4,7 +4,8 @@ A small step is thousands of short kernels, and launching them takes longer than
 all at once. The two passes are separate graphs, so that the objective runs between them as ordinary code.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from areno import compat
 from areno.data import Row
 from areno.data.batch import Batch, collate
 from areno.engine import Scores
+from areno.engine.host_reads import host_reads
 from areno.trainer.scorer import Scorer
 
 T = TypeVar("T")
@@ -36,6 +38,25 @@ class Shape(NamedTuple):
         return cls(sum(row.token_count for row in rows), sum(row.target_count for row in rows))
 
 
+class NotCapturableError(Exception):
+    """The passes work, but not as CUDA graphs."""
+
+
+def host_read(scorer: Scorer, batch: Batch) -> str | None:
+    """Evaluates and trains on the batch, and gives a place where the host waits for the GPU, if there is one.
+
+    A capture that meets such a wait fails halfway, and may leave CUDA unusable. This spoils the gradients.
+    """
+    for _ in range(2):  # a wait that only fills a cache does not come again
+        with host_reads() as places:
+            with torch.no_grad():
+                scorer.eval()(batch)
+            scorer.train().rehearse(batch)
+        if not places:
+            return None
+    return places[0]
+
+
 class Graphs:
     """A graph for training at each shape, and one for evaluation at the largest.
 
@@ -53,21 +74,21 @@ class Graphs:
             return replace(batch, documents=batch.documents._replace(longest=longest))
 
         self._longest = longest
-        self._pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         largest = max(shapes)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            # Compiling kernels and making workspaces cannot be captured, so each mode first runs for real.
-            with torch.no_grad():
-                scorer.eval()(blank(largest))
-            scorer.train().rehearse(blank(largest))
+        with _on_side_stream(device):
+            # Compiling kernels and making workspaces cannot be captured, so this trial also serves to warm up.
+            if place := host_read(scorer, blank(largest)):
+                raise NotCapturableError(f"the host waits for the GPU at {place}")
             torch.cuda.empty_cache()
 
             # Largest first: the others then fit into the blocks that it leaves in the pool.
-            self._training = {shape: _Graph(scorer, blank(shape), self._pool) for shape in sorted(shapes, reverse=True)}
-            with torch.no_grad():
-                self._evaluation = {largest: _Graph(scorer.eval(), blank(largest), self._pool)}
-        torch.cuda.current_stream().wait_stream(stream)
+            pool = torch.cuda.graph_pool_handle()
+            try:
+                self._training = {shape: _Graph(scorer, blank(shape), pool) for shape in sorted(shapes, reverse=True)}
+                with torch.no_grad():
+                    self._evaluation = {largest: _Graph(scorer.eval(), blank(largest), pool)}
+            except RuntimeError as error:  # the same passes have just run, so the fault is the capture's
+                raise NotCapturableError(f"capturing failed: {error}") from error
 
     def score(self, rows: Sequence[Row], training: bool) -> tuple[Batch, Scores] | None:
         """Replays the smallest graph that holds the rows, if any does. Call backward before calling this again."""
@@ -122,6 +143,18 @@ def _add_gradients(scorer: Scorer, output: Tensor, upstream: Tensor) -> None:
         return
     gradients = torch.autograd.grad(output, weights, upstream, materialize_grads=True)
     compat.foreach_add_([weight.grad for weight in weights], gradients)
+
+
+@contextmanager
+def _on_side_stream(device: torch.device) -> Iterator[None]:
+    """The default stream cannot be captured."""
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        torch.cuda.current_stream().wait_stream(stream)
 
 
 def _capture(work: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:

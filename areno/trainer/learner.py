@@ -19,7 +19,7 @@ from areno.errors import RunStoppedError
 from areno.models.precision import autocast
 from areno.trainer.distributed import parallel
 from areno.trainer.distributed.devices import Devices
-from areno.trainer.graphs import Graphs
+from areno.trainer.graphs import Graphs, NotCapturableError
 from areno.trainer.memory import MemoryPlan
 from areno.trainer.scorer import Scorer
 
@@ -50,13 +50,22 @@ class Learner:
         self.graphs: Graphs | None = None
 
     def capture(self, filler: Row, longest: int) -> None:
-        """Records the plan's CUDA graphs on a made-up row, or gives them up if they do not fit."""
+        """Records the plan's CUDA graphs on a made-up row, or gives them up on all devices if one cannot."""
 
-        def record() -> None:
+        def record() -> str | None:
             shapes = self.plan.cuda_graphs
-            self.graphs = Graphs(self.scorer, shapes, filler, longest, self.devices.device) if shapes else None
+            try:
+                self.graphs = Graphs(self.scorer, shapes, filler, longest, self.devices.device) if shapes else None
+            except NotCapturableError as error:
+                return str(error)
+            return None
 
-        self.within_memory(record, [filler])
+        reasons = self.devices.each(lambda: self.within_memory(record, [filler]))
+        if reason := next(filter(None, reasons), None):
+            log.info("going on without CUDA graphs, because %s", reason)
+            self.plan, self.graphs = replace(self.plan, cuda_graphs=()), None
+            gc.collect()
+            torch.cuda.empty_cache()
         self.scorer.train()
 
     def passes(self, rows: Sequence[Row]) -> Iterator[Pass]:

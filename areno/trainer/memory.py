@@ -18,7 +18,7 @@ from areno.recipe import Recipe, method_of
 from areno.recipe.schema import Train
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.estimate import MOST_TOKENS, activation_bytes
-from areno.trainer.graphs import Shape
+from areno.trainer.graphs import Shape, host_read
 from areno.trainer.schedule import Schedule
 from areno.trainer.scorer import Scorer
 
@@ -90,7 +90,8 @@ def plan_memory(
         # The next smaller micro-batch with graphs is faster than this one waiting for the host.
         sizes = [other for other in candidates[candidates.index(plan) :] if other.checkpointing == plan.checkpointing]
         roomy = next((other for other in sizes[:2] if GRAPH_MEMORY * peak(other) <= room), None)
-        if roomy is None:
+        trial = collate([filler(16)], target_count=16).to(device)
+        if roomy is None or (roomy != plan and any(devices.each(partial(host_read, scorer, trial)))):
             return plan
         plan = roomy
     passes = _passes(shares, plan)

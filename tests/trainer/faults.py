@@ -6,9 +6,12 @@ import resource
 import signal
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 from areno import api
+from areno.trainer import assemble, learner
+from areno.trainer.graphs import NotCapturableError, Shape
 from tests import tiny
 from tests.trainer.runs import after_step
 
@@ -61,3 +64,16 @@ def poison(folder, lines):
     for line in lines:
         rows[line - 1]["messages"][0]["content"] += "~"
     tiny.write_jsonl(folder / "train.jsonl", rows)
+
+
+def refuse_capture(only_rank, rank):
+    """The plan asks for CUDA graphs, which one of the processes then cannot record."""
+
+    def record(*_):
+        if rank == only_rank:
+            raise NotCapturableError("the host waits for the GPU at rope.py:1")
+        return "graphs that must not be used"
+
+    plan_memory = assemble.plan_memory
+    assemble.plan_memory = lambda *args, **kwargs: replace(plan_memory(*args, **kwargs), cuda_graphs=(Shape(64, 64),))
+    learner.Graphs = record

@@ -1,7 +1,9 @@
 """What goes into a graph and what comes out. Here a replay runs the work again; test_gpu.py has real graphs."""
 
+import warnings
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 import areno
@@ -41,3 +43,25 @@ def test_a_replay_takes_every_input_and_gives_every_score_and_gradient(device, m
     monkeypatch.setattr(graphs, "_capture", capture)
     graph = graphs._Graph(scorer, blank, None)
     torch.testing.assert_close(results(graph(batch)), expected)
+
+
+@pytest.mark.parametrize("when", ["never", "once", "evaluation", "backward"])
+def test_a_wait_of_the_host_is_found_if_it_comes_in_every_pass(when, device, monkeypatch):
+    def wait(x):
+        waits.append(x.sum().item() if x.is_cuda else warnings.warn("called a synchronizing operation", stacklevel=1))
+
+    def hook(module, inputs, output):
+        if (when == "once" and not waits) or (when == "evaluation" and not module.training):
+            wait(output)
+        if when == "backward" and output.requires_grad:
+            output.register_hook(wait)
+
+    if device.type == "cpu":  # which has no waits, so the test gives torch's warning itself
+        monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+    model, waits = tiny_model("llama", lora=True), []
+    areno.patch(model)
+    model.get_base_model().model.norm.register_forward_hook(hook)
+    place = graphs.host_read(Scorer(model, torch.float32, areno.Needs()), collate([filler(16)]).to(device))
+    assert place is None if when in ("never", "once") else place.startswith("trainer/test_graphs.py:")
+    assert bool(waits) == (when != "never")

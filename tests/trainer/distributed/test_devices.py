@@ -90,6 +90,14 @@ def test_shards_skip_a_step_that_is_not_finite_as_one_process_does(tmp_path):
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "run"), rtol=1e-4, atol=2e-6)
 
 
+def test_where_one_process_cannot_capture_all_go_on_without_graphs(folder, tmp_path):
+    prepare = partial(faults.refuse_capture, 1)
+    printed = finish("train", folder / "lora.yaml", f"output={tmp_path}", ranks=2, prepare=prepare)
+    assert "without CUDA graphs, because the host waits for the GPU at rope.py:1" in printed
+    assert record(tmp_path)["plan"]["cuda_graphs"] == []
+    assert_same_result(tmp_path, folder / "lora")
+
+
 def test_a_mistake_is_told_once(folder):
     status, printed = Command("train", folder / "lora.yaml", ranks=2).wait()
     assert (status, printed.count("already holds a run")) == (2, 1)
