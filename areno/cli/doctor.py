@@ -3,11 +3,15 @@
 import os
 import platform
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import typer
 
 from areno.runs.versions import LIBRARIES, installed
 from areno.version import __version__
+
+if TYPE_CHECKING:
+    import torch
 
 EXTRAS = ("bitsandbytes", "datasets", "tensorboard", "wandb", "gguf")
 
@@ -18,10 +22,8 @@ def doctor() -> None:
     _section("Versions", own + _versions(LIBRARIES))
     _section("\nOptional", [*_versions(EXTRAS), ("llama.cpp", _converter())])
 
-    import torch
-
     from areno.models.precision import chosen_dtype, default_device
-    from areno.ops.backend import use_triton
+    from areno.ops.card import compiler_fault
     from areno.ops.self_check import self_check
     from areno.recipe.schema import Model
 
@@ -29,11 +31,12 @@ def doctor() -> None:
     device = default_device()
     dtype = chosen_dtype(Model(name="any"), device)
     try:
-        path = "Triton kernels" if use_triton(torch.empty(0, device=device)) else "PyTorch ops (kernels need a GPU)"
+        path, limit = _path(device)
     except (ValueError, RuntimeError) as error:
         print(f"\n{error}")
         raise typer.Exit(1) from None
 
+    _section("\nKernels", [("C compiler", compiler_fault() or "no fault found"), ("in use", limit)])
     print(f"\n{path} on {device.type} in {str(dtype).removeprefix('torch.')}: relative error against float64")
     failed = False
     for finding in self_check(device, dtype):
@@ -42,6 +45,21 @@ def doctor() -> None:
     if failed:
         print("\nSome ops do not work here. With ARENO_BACKEND=torch, areno trains without its kernels.")
         raise typer.Exit(1)
+
+
+def _path(device: "torch.device") -> tuple[str, str]:
+    """What the ops run on, and which of the kernels that leaves."""
+    import torch
+
+    from areno.ops.backend import obstacle, use_triton, use_triton_products
+
+    x = torch.empty(0, device=device)
+    if use_triton_products(x):
+        return "Triton kernels", "all"
+    if use_triton(x):
+        return "Triton kernels and PyTorch ops", "those without matrix products, which need an Ampere card or later"
+    reason = (obstacle(x.device) or "ARENO_BACKEND is torch") if x.is_cuda else "they need an NVIDIA GPU"
+    return "PyTorch ops", f"none: {reason}"
 
 
 def _section(title: str | None, rows: list[tuple[str, str]]) -> None:

@@ -10,7 +10,7 @@ from areno.layers.backbone import by_name
 from areno.layers.linear import project
 from areno.layers.mlp import activation_name
 from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock
-from areno.ops.backend import use_triton
+from areno.ops.backend import use_triton_products
 from areno.ops.convolution import causal_conv1d
 from areno.ops.gated_norm import Norm, gated_rms_norm
 from areno.ops.state_space import ssd
@@ -61,7 +61,7 @@ def _mix(module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | 
     """What lies between the projections. `torch.compile` cannot trace its writes to slices, and has nothing to fuse."""
     norm = _norm_options(module)
     # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
-    if norm is None or not use_triton(projected) or projected.numel() == 0 or projected.shape[1] == 1:
+    if norm is None or not use_triton_products(projected) or projected.numel() == 0 or projected.shape[1] == 1:
         return _mix_op_by_op(module, projected, mask, seq_idx, norm)
     from areno.ops.state_space.mixer import FusedMixer, Layout
 

@@ -1,11 +1,17 @@
 """Which path an op takes: the Triton kernels or the PyTorch reference."""
 
+import logging
 import os
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from areno.ops.card import Card, compiler_fault
+
+log = logging.getLogger(__name__)
 
 _HAS_TRITON = find_spec("triton") is not None
 
@@ -26,7 +32,7 @@ def use_triton(x: Tensor) -> bool:
     if x.is_cuda and _HAS_TRITON:
         if x.device.index != torch.cuda.current_device():
             raise RuntimeError(f"kernels run on the current device: call torch.cuda.set_device({x.device.index}) first")
-        return True
+        return backend == "triton" or torch.compiler.is_compiling() or _can_launch(x.device)
     if backend == "auto":
         return False
     if not _HAS_TRITON:
@@ -34,6 +40,27 @@ def use_triton(x: Tensor) -> bool:
     if os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError(f"ARENO_BACKEND=triton needs a GPU or TRITON_INTERPRET=1, got a tensor on {x.device}")
     return True
+
+
+def use_triton_products(x: Tensor) -> bool:
+    """The same for an op whose kernels multiply matrices, which ask more of the card."""
+    return use_triton(x) and (not x.is_cuda or Card.of(x.device).runs_products)
+
+
+def obstacle(device: torch.device) -> str | None:
+    """What keeps all of Triton's kernels off this GPU, if anything does."""
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    if not Card.of(device).runs_triton:
+        return "Triton needs a GPU of compute capability 7.0 or later"
+    return compiler_fault()
+
+
+@cache
+def _can_launch(device: torch.device) -> bool:
+    if reason := obstacle(device):
+        log.warning("areno runs without its kernels, and so more slowly: %s", reason)
+    return reason is None
 
 
 def widen(x: Tensor) -> Tensor:
@@ -85,4 +112,6 @@ def power_of_two(size: int) -> int:
 
 def has_large_shared_memory(x: Tensor) -> bool:
     """Whether a block gets the 227 KB of an H100 or B200. Every kernel also has tiles for a consumer card's 99 KB."""
-    return x.is_cuda and torch.cuda.get_device_properties(x.device).major in (9, 10)
+    if x.is_meta and torch.cuda.is_initialized():  # a rehearsal must ask for the binaries that the real pass launches
+        return Card.of(torch.device("cuda")).has_large_shared_memory
+    return x.is_cuda and Card.of(x.device).has_large_shared_memory

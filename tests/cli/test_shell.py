@@ -44,6 +44,7 @@ def test_doctor_runs_every_public_op(backend):
     status, out, _ = areno("doctor")
     assert status == 0, out
     assert ("Triton kernels on" in out) == (backend == "triton")
+    assert ("none: they need an NVIDIA GPU" in out or "none: ARENO_BACKEND is torch" in out) == (backend == "torch")
     passed = {line.split()[0] for line in out.splitlines() if line.endswith(" ok")}
     assert passed >= {name for name in ops.__all__ if not name.startswith("ssd_")}  # stages, which ssd stands for
 
@@ -55,8 +56,10 @@ def test_doctor_fails_on_a_kernel_that_is_wrong_or_does_not_compile(monkeypatch)
     def broken(x):
         raise OSError("no C compiler")
 
+    monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(self_check, "CASES", {"wrong": (wrong_gradient, (8,)), "broken": (broken, (8,))})
     status, out, _ = areno("doctor")
     assert status == 1
     assert "differs from its reference" in out
     assert "no C compiler" in out
+    assert "the C compiler no-such-compiler does not run" in out

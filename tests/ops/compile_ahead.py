@@ -1,4 +1,6 @@
-"""Compiles the kernels for a GPU that is not here, and prints a line about each. Takes a compute capability.
+"""Compiles the kernels for a GPU that is not here, and prints a line about each.
+
+    python tests/ops/compile_ahead.py CAPABILITY GROUP:DTYPE ...        such as: 86 products:bfloat16 others:float16
 
 The interpreter accepts code that the compiler refuses, and knows no limits. This runs in a process of its own because
 Triton chooses between the two on import.
@@ -7,24 +9,38 @@ Triton chooses between the two on import.
 import json
 import sys
 import threading
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from areno import ops
 from areno.ops import backend, rehearsal
+from areno.ops.attention import Documents, causal_attention
+from areno.ops.card import Card
+from areno.ops.frozen import fp8_kernels, nf4_kernels
+from areno.ops.frozen.dense import Dense
+from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_mlp
+from areno.ops.lora.gate_kernels import gate_backward
+from areno.ops.norm import closing_norm
+from areno.ops.rotary import HeadNorm, split_and_rope
 
 CAPABILITY = int(sys.argv[1])
 BINARIES = {}
+DOCUMENTS = Documents.from_positions(torch.arange(8)[None])
 
 
-def compiled(src, metadata, **_):
+def compiled(src, metadata, metadata_group, **_):
+    (ir,) = (path for name, path in metadata_group.items() if name.endswith(".ttir"))
     ahead = threading.current_thread() is not threading.main_thread() and rehearsal.requested.get() is None
     BINARIES[metadata["hash"]] = {
         "module": src.fn.module,
         "name": src.name,
         "shared": metadata["shared"],
+        "multiplies": "tt.dot" in Path(ir).read_text(),
         "ahead": ahead,
     }
 
@@ -45,67 +61,77 @@ DRIVER = SimpleNamespace(
 )
 
 
-def draw(*shape, dtype=torch.bfloat16):
+def draw(*shape, dtype):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
 def both_ways(outputs):
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    outputs = [y for y in (outputs if isinstance(outputs, tuple) else (outputs,)) if y is not None]
     torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+
+
+def products(dtype):
+    """The ops whose kernels multiply matrices, at the sizes that take the most shared memory."""
+    half, tensor, wide = dtype != torch.float32, partial(draw, dtype=dtype), partial(draw, dtype=torch.float32)
+
+    def projection(width, *heights, rank):
+        rank //= len(heights)
+        adapters = tuple(Adapter(wide(rank, width), wide(height, rank), 2.0) for height in heights)
+        return Projection(Dense((tensor(sum(heights), width).detach(),)), adapters)
+
+    for dim in (64, 128, 256, 512) if half else (512,):
+        both_ways(causal_attention(*(tensor(1, 8, 2, dim) for _ in "qkv"), DOCUMENTS, scale=0.1))
+    x, g = tensor(1, 8, 2, 128), wide(1, 8, 2)
+    both_ways(ops.gated_delta_rule(x, x, x, g, g, normalize_qk=True, seq_idx=DOCUMENTS.seq_idx))
+    for rank in (32, LARGEST_FUSED_RANK) if half else (LARGEST_FUSED_RANK,):
+        gate_up, down = projection(64, 256, 256, rank=rank), projection(256, 64, rank=rank)
+        both_ways(lora_mlp(tensor(8, 64), gate_up, down, Gate("silu")))
+    n = 4 if half else 8
+    streams, rows = tensor(8, n, 4096), n * (n + 2)
+    u, post, comb = ops.mhc.pre(streams, wide(rows, n * 4096), wide(3), wide(rows), iters=2)
+    both_ways(ops.mhc.post(u, streams, post, comb))
+    for p, n in [(64, 128), (128, 256)] if half else []:
+        x, dt, A, B = tensor(1, 8, 2, p), tensor(1, 8, 2), tensor(2), tensor(1, 8, 1, n)
+        both_ways(ops.ssd(x, dt, A, B, B, D=A, dt_bias=A, dt_softplus=True, seq_idx=DOCUMENTS.seq_idx))
+
+
+def others(dtype):
+    tensor = partial(draw, dtype=dtype)
+    both_ways(ops.gelu(ops.gelu_tanh_and_mul(tensor(8, 2048))))
+    both_ways(ops.rms_norm(tensor(8, 8192), tensor(8192), residual=tensor(8, 8192)))
+    both_ways(closing_norm(tensor(8, 8192), tensor(8, 8192), tensor(8192).detach(), tensor(1).detach(), 1e-6, 0.0))
+    both_ways(ops.gated_rms_norm(tensor(8, 8192), tensor(8, 8192), tensor(8192)))
+    table, norm = tensor(8, 128).detach(), HeadNorm(tensor(128), tensor(128), 1e-6, 0.0)
+    both_ways(split_and_rope(tensor(8, 8, 128), table, table, 2, norm))
+    both_ways(ops.linear_logprobs(tensor(8, 16), tensor(128256, 16).detach(), torch.arange(8), softcap=30.0))
+    both_ways(ops.causal_conv1d(tensor(1, 8, 128), tensor(128, 4), tensor(128), seq_idx=DOCUMENTS.seq_idx))
+    state = {"shape": (64, 64), "dtype": dtype, "blocksize": 64, "code": torch.ones(16), "absmax": torch.ones(64)}
+    nf4_kernels.unpack([torch.ones(2048, dtype=torch.uint8)], [SimpleNamespace(**state, nested=False, state2=None)])
+
+
+def fp8(dtype):
+    tensor = partial(draw, dtype=dtype)
+    values, scales = fp8_kernels.quantize_rows(tensor(8, 16384), draw(16384, 1, dtype=torch.float32))
+    fp8_kernels.transposed(values)
+    fp8_kernels.dequantize_rows(values, scales, dtype)
+    shapes = [(8, 32), (16384, 32), (16, 8192), (8, 8192), (8, 16)]
+    gate_backward(values, scales, *(tensor(*shape) for shape in shapes), "silu")
 
 
 def main():
     triton.runtime.driver.set_active(DRIVER)
     triton.knobs.compilation.listener = compiled
-    stand_ins = SimpleNamespace(use_triton=lambda x: True, has_large_shared_memory=lambda x: CAPABILITY >= 90)
+    card = Card(divmod(CAPABILITY, 10))
+    stand_ins = {
+        "use_triton": lambda x: card.runs_triton,
+        "use_triton_products": lambda x: card.runs_products,
+        "has_large_shared_memory": lambda x: card.has_large_shared_memory,
+    }
     for module in [module for name, module in sys.modules.items() if name.startswith(backend.__package__)]:
-        vars(module).update({name: value for name, value in vars(stand_ins).items() if hasattr(module, name)})
-
-    from areno import ops
-    from areno.ops.attention import Documents, causal_attention
-    from areno.ops.frozen import fp8_kernels
-    from areno.ops.frozen.dense import Dense
-    from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_mlp
-    from areno.ops.lora.gate_kernels import gate_backward
-    from areno.ops.rotary import HeadNorm, split_and_rope
-
-    def projection(width, *heights, dtype, rank):
-        rank //= len(heights)
-        adapters = tuple(Adapter(draw(rank, width), draw(height, rank), 2.0) for height in heights)
-        return Projection(Dense((draw(sum(heights), width, dtype=dtype).detach(),)), adapters)
-
-    documents, table = Documents.from_positions(torch.arange(8)[None]), draw(8, 128).detach()
-    for dim, dtype in [*((dim, torch.bfloat16) for dim in (64, 128, 256, 512)), (512, torch.float32)]:
-        both_ways(causal_attention(*(draw(1, 8, 2, dim, dtype=dtype) for _ in "qkv"), documents, scale=0.1))
-    for dtype in torch.bfloat16, torch.float32:
-        x, g = draw(1, 8, 2, 128, dtype=dtype), draw(1, 8, 2, dtype=torch.float32)
-        both_ways(ops.gated_delta_rule(x, x, x, g, g, normalize_qk=True, seq_idx=documents.seq_idx))
-    for dtype, rank in [
-        (torch.bfloat16, 32),
-        (torch.bfloat16, LARGEST_FUSED_RANK),
-        (torch.float32, LARGEST_FUSED_RANK),
-    ]:
-        projections = projection(64, 256, 256, dtype=dtype, rank=rank), projection(256, 64, dtype=dtype, rank=rank)
-        both_ways(lora_mlp(draw(8, 64, dtype=dtype), *projections, Gate("silu")))
-    if CAPABILITY >= 89:
-        values, scales = fp8_kernels.quantize_rows(draw(8, 16384), draw(16384, 1, dtype=torch.float32))
-        fp8_kernels.transposed(values)
-        fp8_kernels.dequantize_rows(values, scales, torch.bfloat16)
-        gate_backward(values, scales, draw(8, 32), draw(16384, 32), draw(16, 8192), draw(8, 8192), draw(8, 16), "silu")
-    both_ways(ops.gelu(ops.gelu_tanh_and_mul(draw(8, 2048))))
-    both_ways(ops.rms_norm(draw(8, 8192), draw(8192), residual=draw(8, 8192)))
-    both_ways(split_and_rope(draw(8, 8, 128), table, table, 2, HeadNorm(draw(128), draw(128), 1e-6, 0.0)))
-    both_ways(ops.linear_logprobs(draw(8, 16), draw(128256, 16).detach(), torch.arange(8), softcap=30.0))
-    for n, dtype in [(4, torch.bfloat16), (8, torch.float32)]:
-        streams, rows = draw(8, n, 4096, dtype=dtype), n * (n + 2)
-        site = (draw(*shape, dtype=torch.float32) for shape in [(rows, n * 4096), (3,), (rows,)])
-        u, post, comb = ops.mhc.pre(streams, *site, iters=2)
-        both_ways(ops.mhc.post(u, streams, post, comb))
-    for p, n in (64, 128), (128, 256):
-        x, dt, A, B = draw(1, 8, 2, p), draw(1, 8, 2), draw(2), draw(1, 8, 1, n)
-        both_ways(ops.ssd(x, dt, A, B, B, D=A, dt_bias=A, dt_softplus=True, seq_idx=documents.seq_idx))
-    both_ways(ops.causal_conv1d(draw(1, 8, 128), draw(128, 4), draw(128), seq_idx=documents.seq_idx))
-    both_ways(ops.gated_rms_norm(draw(8, 8192), draw(8, 8192), draw(8192)))
+        vars(module).update({name: value for name, value in stand_ins.items() if hasattr(module, name)})
+    for argument in sys.argv[2:]:
+        group, dtype = argument.split(":")
+        {"products": products, "others": others, "fp8": fp8}[group](getattr(torch, dtype))
 
 
 if __name__ == "__main__":

@@ -10,9 +10,14 @@ import torch
 from safetensors.torch import load_file
 
 import areno
+from areno import compat
+from areno.models.conformance import tiny_model
+from areno.ops.attention import reference as attention
+from areno.ops.card import Card
 from areno.trainer import loop, memory
 from areno.trainer.distributed.launch import STORE
 from areno.trainer.logging.journal import Journal
+from areno.trainer.scorer import Scorer
 from tests import tiny
 from tests.trainer.runs import LOOPBACK, record
 
@@ -71,6 +76,65 @@ def test_a_micro_batch_is_halved_to_make_room_for_graphs(tmp_path, monkeypatch, 
     chosen = plan(train(tmp_path, "tight", train={"steps": 1}))
     assert chosen["cuda_graphs"]
     assert (chosen["micro_batch_tokens"] < tokens) == halved
+
+
+def test_the_pytorch_path_trains_and_resumes_a_run_that_had_graphs(tmp_path, monkeypatch, caplog):
+    graphs = train(tmp_path, "graphs", train={"save_every": 3})
+    assert plan(graphs)["cuda_graphs"]
+    expected = tiny.metrics(graphs)
+    monkeypatch.setenv("ARENO_BACKEND", "torch")
+    with caplog.at_level("INFO", "areno"):
+        plain = train(tmp_path, "torch", train={"samples": 1})
+    assert "the host waits for the GPU at attention/reference.py" in caplog.text
+    assert_same_curves(plain, graphs, rel=3e-3)
+
+    shutil.rmtree(graphs / "final")
+    areno.train(graphs / "recipe.yaml", resume=True)
+    assert not plan(graphs)["cuda_graphs"]
+    assert tiny.metrics(graphs) == pytest.approx(expected, rel=3e-3)
+
+
+def test_rope_that_reads_the_length_on_the_host_takes_no_graphs(tmp_path, caplog):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    tiny.model_folder(tmp_path / "model", rope_parameters=rope, **WIDE)
+    with caplog.at_level("INFO", "areno"):
+        run = train(tmp_path, "run", engine={"cuda_graphs": True})
+    assert "modeling_rope_utils.py" in caplog.text
+    assert not plan(run)["cuda_graphs"]
+    assert_same_curves(run, train(tmp_path, "stock", engine={"patch": False}), rel=3e-3)
+
+
+def test_a_capture_that_fails_for_another_reason_is_given_up(tmp_path, monkeypatch):
+    def forward(scorer, batch, original=Scorer.forward):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("this operator cannot be captured")
+        return original(scorer, batch)
+
+    expected = train(tmp_path, "graphs")
+    monkeypatch.setattr(Scorer, "forward", forward)
+    run = train(tmp_path, "run")
+    assert not plan(run)["cuda_graphs"]
+    assert_same_curves(run, expected, rel=3e-3)
+
+
+def test_fp8_under_graphs_without_the_kernel_that_scales_rows(tmp_path, monkeypatch):
+    expected = train(tmp_path, "by-row", {"quantize": "fp8"})
+    monkeypatch.setattr(compat, "_scales_by_row", lambda device: False)
+    run = train(tmp_path, "run", {"quantize": "fp8"})
+    assert plan(run)["cuda_graphs"]
+    assert_same_curves(run, expected, rel=1e-2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mamba2", "qwen3_5_text"])
+def test_the_paths_of_a_t4_train_as_the_kernels_do(tmp_path, monkeypatch, family):
+    tiny_model(family, vocab_size=len(tiny.tokenizer())).save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    expected = train(tmp_path, "kernels", {"dtype": "float16"})
+    monkeypatch.setattr(Card, "of", lambda device: Card((7, 5)))
+    monkeypatch.setattr(attention, "ANY_LENGTH", attention.ANY_LENGTH[1:])  # without FlashAttention
+    run = train(tmp_path, "t4", {"dtype": "float16"})
+    assert plan(run)["packing"]
+    assert_same_curves(run, expected, rel=5e-3)
 
 
 def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch):

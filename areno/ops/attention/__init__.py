@@ -5,7 +5,7 @@ from torch import Tensor
 
 from areno.ops.attention import reference
 from areno.ops.attention.documents import Documents
-from areno.ops.backend import use_triton
+from areno.ops.backend import use_triton_products
 from areno.ops.checks import check
 
 LARGEST_HEAD = 512
@@ -40,7 +40,8 @@ def causal_attention(
     plain = documents is None and softcap is None and sinks is None and (window is None or q.shape[1] <= window)
     widest = max(q.shape[3], v.shape[3])
     unusual = dropout > 0 or widest > LARGEST_HEAD or not q.numel()
-    if not use_triton(q) or unusual or (plain and q.dtype != torch.float32 and widest <= 256 and v.shape == k.shape):
+    suits_sdpa = plain and q.dtype != torch.float32 and widest <= 256 and v.shape == k.shape
+    if not use_triton_products(q) or unusual or suits_sdpa:
         return reference.causal_attention(q, k, v, documents, scale, window, softcap, sinks, dropout)
     from areno.ops.attention.kernels import CausalAttention
 

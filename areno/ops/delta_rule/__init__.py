@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from areno.ops.backend import use_triton
+from areno.ops.backend import use_triton_products
 from areno.ops.checks import INTEGERS, check
 from areno.ops.delta_rule import reference
 
@@ -53,7 +53,7 @@ def gated_delta_rule(
     check("initial_state", initial_state, (b, h, dk, dv), device=device)
 
     options = reference.Options(max(dk, 1) ** -0.5 if scale is None else scale, normalize_qk)
-    if use_triton(q) and q.numel() and v.numel() and max(dk, dv) <= LARGEST_HEAD:
+    if use_triton_products(q) and q.numel() and v.numel() and max(dk, dv) <= LARGEST_HEAD:
         from areno.ops.delta_rule.fused import fused_delta_rule
 
         o, final = fused_delta_rule(q, k, v, g, beta, initial_state, seq_idx, options, return_final_state)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from areno.ops.activation import Gate, activate_and_mul
-from areno.ops.backend import rows_of, use_triton
+from areno.ops.backend import rows_of, use_triton_products
 from areno.ops.frozen import FrozenWeight
 from areno.ops.lora.adapters import Adapter, stack_adapters
 from areno.ops.lora.linear import LoraLinear
@@ -39,7 +39,7 @@ def lora_linear(x: Tensor, projection: Projection) -> Tensor:
 
 def lora_mlp(x: Tensor, gate_up: Projection, down: Projection, gate: Gate) -> Tensor:
     """down(gate(gate_up(x))), in the dtype of x."""
-    if not (use_triton(x) and _fusable(gate_up) and _fusable(down) and gate == Gate(gate.activation)):
+    if not (use_triton_products(x) and _fusable(gate_up) and _fusable(down) and gate == Gate(gate.activation)):
         return lora_linear(activate_and_mul(lora_linear(x, gate_up), gate), down)
     from areno.ops.lora.mlp import LoraDown, LoraGate
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from areno import compat
-from areno.ops.backend import use_triton
+from areno.ops.backend import use_triton, use_triton_products
 from areno.ops.checks import check
 from areno.ops.mhc import eager, reference, site
 from areno.ops.mhc.reference import Mixing
@@ -59,7 +59,7 @@ def project(X: Tensor, fn: Tensor, eps: float = 1e-6) -> Tensor:
     """m [..., rows] = (vec X · fnᵀ) / sqrt(mean(vec X²) + eps)."""
     n, width = _check_streams(X)
     check("fn", fn, ("rows", n * width), device=X.device)
-    if use_triton(X):
+    if use_triton_products(X):
         return _stages().Project.apply(X.contiguous(), fn.contiguous(), eps)
     return reference.project(X, fn, eps)
 
@@ -194,7 +194,7 @@ def recompute(
         check("pres", weights, X0.shape[:-1], device=X0.device)
     for y, weights, comb in zip(ys, posts, combs, strict=True):
         _check_site(X0, y, weights, comb)
-    if use_triton(X0):
+    if use_triton_products(X0):
         X0, ys = X0.contiguous(), [y.contiguous() for y in ys]
         pres, posts, combs = _coefficients(pres), _coefficients(posts), _coefficients(combs)
     return _passes(X0).recompute(X0, pres, ys, posts, combs)
@@ -214,7 +214,7 @@ def _stages() -> ModuleType:
 
 
 def _passes(X: Tensor) -> ModuleType:
-    if not use_triton(X):
+    if not use_triton_products(X):
         return eager
     from areno.ops.mhc.kernels import site
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from areno.ops.backend import use_triton
+from areno.ops.backend import use_triton_products
 from areno.ops.checks import INTEGERS, check
 from areno.ops.state_space import reference
 from areno.ops.state_space.arguments import Steps, check_projection
@@ -54,7 +54,7 @@ def ssd(
         raise ValueError(f"dt_limit: expected (low, high) with low <= high, got {dt_limit}")
 
     steps = Steps(dt_softplus, float(low), float(high))
-    if use_triton(x) and x.numel() and n:
+    if use_triton_products(x) and x.numel() and n:
         from areno.ops.state_space.fused import FusedSSD
 
         return FusedSSD.apply(seq_idx, steps, return_final_state, x, dt, B, C, A, D, dt_bias, initial_state)

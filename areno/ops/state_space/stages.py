@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.backend import ceil_div, dense, use_triton
+from areno.ops.backend import ceil_div, dense, use_triton_products
 from areno.ops.checks import check
 from areno.ops.state_space import reference
 from areno.ops.state_space.arguments import Steps, check_projection
@@ -68,7 +68,7 @@ def _check_chunks(x: Tensor, B: Tensor, dt: Tensor, dA_cumsum: Tensor) -> None:
 
 
 def _run(formula: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
-    if not use_triton(tensors[0]) or any(t is not None and t.numel() == 0 for t in tensors):
+    if not use_triton_products(tensors[0]) or any(t is not None and t.numel() == 0 for t in tensors):
         return formula(*tensors, **options)
     kernel = getattr(import_module("areno.ops.state_space.stage_kernels"), formula.__name__)
     return _Stage.apply(partial(kernel, **options), partial(formula, **options), *tensors)
