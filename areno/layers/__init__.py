@@ -6,11 +6,13 @@ from areno.layers.delta_net import GatedDeltaNet
 from areno.layers.experts import Experts
 from areno.layers.head import Head
 from areno.layers.hyper_connection import HyperConnection, HyperDecoder, HyperHead, MeanHead
+from areno.layers.latent_attention import LatentAttention
 from areno.layers.mlp import MLP, GatedMLP
 from areno.layers.norm import RMSNorm
 from areno.layers.role import Role
 from areno.layers.sandwich import SandwichDecoder
 from areno.layers.shared_attention import SharedAttention
+from areno.layers.short_convolution import ShortConvolution
 
 __all__ = [
     "MLP",
@@ -22,6 +24,7 @@ __all__ = [
     "HyperConnection",
     "HyperDecoder",
     "HyperHead",
+    "LatentAttention",
     "MeanHead",
     "PreNormDecoder",
     "RMSNorm",
@@ -29,4 +32,5 @@ __all__ = [
     "RotaryAttention",
     "SandwichDecoder",
     "SharedAttention",
+    "ShortConvolution",
 ]

@@ -1,6 +1,7 @@
 """Self-attention that keeps packed documents apart without a mask."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -10,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 
 from areno import compat
 from areno.layers.linear import join, project
-from areno.layers.norm import epsilon, fusable_norm
+from areno.layers.norm import epsilon, fusable_norm, weight_of
 from areno.layers.role import Role, has_cache, stock, too_wide
 from areno.ops.attention import LARGEST_HEAD, causal_attention
 from areno.ops.attention.documents import Documents
@@ -65,6 +66,14 @@ class RotaryAttention(Attention):
     """Where it says whether this layer rotates at all."""
     output_gate: bool = False
     """Whether the query's projection follows each head with a gate, whose sigmoid scales that head's output."""
+    gate: str | None = None
+    """A projection of its own for such gates, with an output for each head or each channel. A layer may have None."""
+    norms: tuple[str, str] = ("q_norm", "k_norm")
+    """The norms that `qk_norm` speaks of."""
+    output: str = "o_proj"
+    """The last projection."""
+    query_scale: Callable[[Any, Any], Tensor | float] | None = None
+    """A further factor on the queries, from the module and `position_ids`: a number, or [batch, length]."""
 
     def projections(self, module: Any) -> list[nn.Module]:
         return [getattr(module, name) for name in self.qkv]
@@ -82,28 +91,35 @@ class RotaryAttention(Attention):
             )
         tables = position_embeddings if self.rotates is None or getattr(module, self.rotates) else None
         q, k, v, gate = self.heads(module, hidden_states, tables, kwargs)
-        options = {"scaling": module.scaling, "dropout": module.attention_dropout if module.training else 0.0}
+        dropout = getattr(module, "attention_dropout", 0.0) if module.training else 0.0
+        options = {"scaling": module.scaling, "dropout": dropout}
+        if self.query_scale is not None:
+            factor = self.query_scale(module, kwargs.get("position_ids"))
+            if isinstance(factor, Tensor):
+                q = q * factor[..., None, None].to(q.dtype)
+            else:
+                options["scaling"] = module.scaling * factor
         for option, path in (("sliding_window", self.window), ("softcap", self.softcap)):
             if path is not None:
                 options[option] = attrgetter(path)(module)
         function = attend if "documents" in kwargs else _stock_function(module)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         out, weights = function(module, q, k, v, attention_mask, **options, **kwargs)
-        out = out.flatten(-2)
-        if gate is not None:
-            out = apply_gated_norm(out, gate.flatten(-2), None, Norm(0.0, out.shape[-1], False, "sigmoid"))
-        return project(out, module.o_proj), weights
+        if self.gate is not None and (projection := getattr(module, self.gate)) is not None:
+            gate = project(hidden_states, projection).unflatten(-1, (out.shape[-2], -1))
+        return project(_gated(out, gate), getattr(module, self.output)), weights
 
     def heads(self, module: Any, hidden: Tensor, tables: Tables | None, kwargs: dict[str, Any]) -> Heads:
         """Projected, normalised and rotated by the `tables`, if there are any."""
         qkv = project(hidden, *self.projections(module)).unflatten(-1, (-1, module.head_dim))
         kv_heads = qkv.shape[-2] // (module.num_key_value_groups * (2 if self.output_gate else 1) + 2)
-        norm = head_norm(module.q_norm, module.k_norm, module.head_dim) if self.qk_norm else None
+        q_norm, k_norm = (getattr(module, name) if self.qk_norm else None for name in self.norms)
+        norm = head_norm(q_norm, k_norm, qkv) if self.qk_norm else None
         if tables is not None and (norm or not self.qk_norm):
             return split_and_rope(qkv, *tables, kv_heads, norm, self.output_gate)
         q, k, v, gate = split_heads(qkv, kv_heads, self.output_gate)
         if self.qk_norm:
-            q, k = _normalised(q, module.q_norm), _normalised(k, module.k_norm)
+            q, k = _normalised(q, q_norm), _normalised(k, k_norm)
         return Heads(q, k, v, gate) if tables is None else Heads(rope(q, *tables), rope(k, *tables), v, gate)
 
 
@@ -141,14 +157,25 @@ def _stock_function(module: Any) -> Any:
     return ALL_ATTENTION_FUNCTIONS.get_interface(compat.attention_name(module.config), eager)
 
 
-def head_norm(q: Any, k: Any, dim: int) -> HeadNorm | None:
+def head_norm(q: Any, k: Any, heads: Tensor) -> HeadNorm | None:
     """The norms of the queries and the keys, if the rotation's kernel can apply them."""
     role = fusable_norm(q)
     if role is None or role != fusable_norm(k) or epsilon(q) != epsilon(k):
         return None
-    return HeadNorm(q.weight, k.weight, epsilon(q), role.offset) if len(q.weight) == len(k.weight) == dim else None
+    query, key = weight_of(q, heads), weight_of(k, heads)
+    return HeadNorm(query, key, epsilon(q), role.offset) if len(query) == len(key) == heads.shape[-1] else None
+
+
+def _gated(heads: Tensor, gate: Tensor | None) -> Tensor:
+    """The heads side by side, each times the sigmoid of its gate [..., heads, dim or 1]."""
+    if gate is None:
+        return heads.flatten(-2)
+    if gate.shape[-1] == 1:
+        return (heads * gate.sigmoid()).flatten(-2)
+    out = heads.flatten(-2)
+    return apply_gated_norm(out, gate.flatten(-2), None, Norm(0.0, out.shape[-1], False, "sigmoid"))
 
 
 def _normalised(heads: Tensor, norm: Any) -> Tensor:
-    per_head = len(norm.weight) == heads.shape[-1]
+    per_head = len(weight_of(norm, heads)) == heads.shape[-1]
     return norm(heads if per_head else heads.flatten(-2)).reshape(heads.shape).to(heads.dtype)

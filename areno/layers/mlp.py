@@ -28,6 +28,7 @@ ACTIVATIONS = {
     "ReLUSquaredActivation": "relu2",
 }
 """transformers' activation classes, and the ops' names for them."""
+_SILU = nn.SiLU()
 
 
 def activation_name(activation: nn.Module) -> str | None:
@@ -42,17 +43,18 @@ class MLP(Role):
 
     up: tuple[str, ...] = ("up_proj",)
     down: str = "down_proj"
-    activation: str = "act_fn"
+    activation: str | None = "act_fn"
+    """None where the module has no such attribute, and always applies SiLU."""
 
     def objection(self, module: Any) -> str | None:
-        activation = getattr(module, self.activation)
+        activation = self._activation(module)
         return None if activation_name(activation) else f"there is no kernel for {type(activation).__name__}"
 
     def prepare(self, module: Any) -> None:
         join(*[getattr(module, name) for name in self.up])
 
     def forward(self, module: Any, hidden_states: Tensor) -> Tensor:
-        activation = getattr(module, self.activation)
+        activation = self._activation(module)
         kernel = activation_name(activation)
         if kernel is None or not can_bypass(activation):
             return stock(module)(hidden_states)
@@ -62,6 +64,9 @@ class MLP(Role):
         rows = hidden_states.flatten(0, -2)
         tiles = [self._apply(module, tile, up, down, kernel) for tile in rows.split(TILE_TOKENS)]
         return torch.cat(tiles).unflatten(0, hidden_states.shape[:-1])
+
+    def _activation(self, module: Any) -> nn.Module:
+        return _SILU if self.activation is None else getattr(module, self.activation)
 
     def _apply(self, module: Any, x: Tensor, up: list[nn.Module], down: nn.Module, activation: str) -> Tensor:
         return project(activate(project(x, *up), activation), down)

@@ -17,8 +17,12 @@ class RMSNorm(Role):
     """Added to the weight: 1 in Gemma."""
 
     def forward(self, module: Any, hidden_states: Tensor) -> Tensor:
-        weight = module.weight if hasattr(module, "weight") else hidden_states.new_ones(hidden_states.shape[-1])
-        return rms_norm(hidden_states, weight, epsilon(module), offset=self.offset)
+        return rms_norm(hidden_states, weight_of(module, hidden_states), epsilon(module), offset=self.offset)
+
+
+def weight_of(norm: Any, x: Tensor) -> Tensor:
+    """Ones for a norm that has none."""
+    return norm.weight if hasattr(norm, "weight") else x.new_ones(x.shape[-1])
 
 
 def epsilon(norm: Any) -> float:

@@ -37,7 +37,7 @@ class SandwichDecoder(Role):
             stream = norm_and_add(closing, branch, stream)
             branch = module.per_layer_projection(module.act_fn(module.per_layer_input_gate(stream)) * embedding)
             closing = module.post_per_layer_input_norm
-        return norm_and_add(closing, branch, stream, module.layer_scalar)
+        return norm_and_add(closing, branch, stream, getattr(module, "layer_scalar", None))
 
 
 def _experts(layer: Any, stream: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class SharedAttention(RotaryAttention):
         qkv = project(hidden, *self.projections(module)).unflatten(-1, (-1, module.head_dim))
         shared, (cos, sin) = kwargs["shared_kv_states"], tables
         if module.is_kv_shared_layer:
-            norm = head_norm(module.q_norm, module.q_norm, module.head_dim)
+            norm = head_norm(module.q_norm, module.q_norm, qkv)
             q = split_and_rope(qkv if norm else module.q_norm(qkv), cos, sin, 0, norm).q
             k, v = (x.transpose(1, 2) for x in shared[module.layer_type])
             return Heads(q, k, v, None)
@@ -40,7 +40,7 @@ class SharedAttention(RotaryAttention):
         kv_heads = module.config.num_attention_heads // module.num_key_value_groups
         if module.v_proj is None:
             qkv = torch.cat([qkv, qkv[..., -kv_heads:, :]], -2)
-        norm = head_norm(module.q_norm, module.k_norm, module.head_dim)
+        norm = head_norm(module.q_norm, module.k_norm, qkv)
         if norm and fusable_norm(module.v_norm) and epsilon(module.v_norm) == norm.eps:
             heads = split_and_rope(qkv, cos, sin, kv_heads, norm._replace(values=True))
         else:

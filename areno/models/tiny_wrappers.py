@@ -8,6 +8,7 @@ from typing import Any
 _VIT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
 _QWEN = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64, "patch_size": 2}
 _QWEN_3 = {"vision_config": _QWEN | {"num_position_embeddings": 16}}
+_QWEN_3_VL = {"vision_config": _QWEN_3["vision_config"] | {"deepstack_visual_indexes": [0]}}
 
 WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma3": (
@@ -40,7 +41,8 @@ WRAPPERS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2_5_vl": ("qwen2_5_vl_text", {"vision_config": _QWEN | {"window_size": 8, "fullatt_block_indexes": [0]}}),
     "qwen3_5": ("qwen3_5_text", _QWEN_3),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_3),
-    "qwen3_vl": ("qwen3_vl_text", {"vision_config": _QWEN_3["vision_config"] | {"deepstack_visual_indexes": [0]}}),
+    "qwen3_vl": ("qwen3_vl_text", _QWEN_3_VL),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", _QWEN_3_VL),
     "qwen4": ("qwen4_text", _QWEN_3),
     "qwen4_exp": ("qwen4_exp_text", _QWEN_3),
     "qwen4_moe": ("qwen4_moe_text", _QWEN_3),
