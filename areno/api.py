@@ -25,7 +25,7 @@ def train(
     overwrite: bool = False,
     train_data: Iterable[Mapping[str, Any]] | None = None,
     eval_data: Iterable[Mapping[str, Any]] | None = None,
-    rewards: Iterable[Callable[[str, Mapping[str, Any]], float]] = (),
+    rewards: Iterable[Callable[..., Any]] = (),
     callbacks: Iterable[Callable[[dict[str, Any]], object]] = (),
 ) -> Path:
     """Trains as the recipe says, and returns the run folder.
@@ -37,7 +37,8 @@ def train(
         train_data: Rows in place of `data.train`: dicts, a `datasets.Dataset` or a pandas DataFrame, in any layout
             that a file may have. The run folder keeps a copy.
         eval_data: The same, in place of `data.eval`.
-        rewards: Functions `f(completion, row)` that give a number, beside or in place of `grpo.rewards`.
+        rewards: Functions `f(completion, row)` that give a number, or functions written for TRL, beside or in place
+            of `grpo.rewards`.
         callbacks: Functions that each get every record of metrics.jsonl, as a dict. One that returns True ends the run
             as finished, with the weights of that record's step.
 

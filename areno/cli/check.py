@@ -39,7 +39,8 @@ def check(
 
     from areno.objectives.objective import objective_for
 
-    objective_for(checked).check(data)
+    objective = objective_for(checked)
+    objective.check(data)
 
     _show_rows(data, tokenizer, show, method.rows)
     thinking = [f"thinking is {mode}"] if (mode := thinking_mode(data.summary)) else []
@@ -48,6 +49,8 @@ def check(
         seen = "{rows:,} rows are also in train; {prompts:,} share their first question with a train row"
         lines = [*describe(data.summary["eval"]), "overlap: " + seen.format(**data.summary["overlap"])]
         _section(f"Eval: {len(data.eval):,} rows", lines)
+    if review := list(objective.review(data)):
+        _section(f"Method: {method.name}", review)
     if dump:
         print(f"Wrote {dump_rows(data, dump):,} rows to {dump}.\n")
     steps = checked.train.total_steps(len(data.train))

@@ -153,7 +153,8 @@ def _make_rows(outcome: Outcome, sides: list[list[TokenSequence]], rules: RowRul
     if rules.form.has_answers:
         pieces = [[sequence for sequence in piece if sequence.target_count] for piece in pieces]
     fields = sample.fields if rules.form.keeps_fields else {}
-    rows = (Row(tuple(piece), sample.record.file, sample.record.line, fields=fields) for piece in pieces)
+    chat = {} if rules.form.has_answers else sample.chat
+    rows = (Row(tuple(piece), sample.record.file, sample.record.line, fields=fields, chat=chat) for piece in pieces)
     outcome.rows = [row for row in rows if len(row.sides) == len(sides)]
     if len(sides) == 2 and outcome.rows and _same_ids(*outcome.rows[0].sides):
         outcome.rows, problem = [], "chosen and rejected are the same"

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from areno.data.cache import open_store, prune_cache
 from areno.data.dataset import Dataset
 from areno.data.display import describe_changes, describe_source
+from areno.data.encoder import Encoder
 from areno.data.outcomes import RowRules
 from areno.data.prompting import Summary, encoder_for, summarize_template, thinking_mode
 from areno.data.readers import check_files
@@ -30,6 +31,7 @@ class Prepared:
     summary: dict[str, Any]
     hash: str
     """Of both data sets' tokens, masks and order. It does not depend on where or in what form the files are kept."""
+    encoder: Encoder
 
 
 def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Summary | None = None) -> Prepared:
@@ -61,7 +63,7 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Sum
     if not quiet:
         _tell(summary)
     digests = [hashlib.sha256(part.column("digest").tobytes()).digest() for part in (train, held_out) if part]
-    return Prepared(train, held_out, summary, hashlib.sha256(b"".join(digests)).hexdigest()[:16])
+    return Prepared(train, held_out, summary, hashlib.sha256(b"".join(digests)).hexdigest()[:16], encoder)
 
 
 def _max_length(data: Data, tokenizer: Any) -> int:

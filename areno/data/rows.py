@@ -51,6 +51,8 @@ class Row:
     """Its place in its data set."""
     fields: dict[str, Any] = field(default_factory=dict)
     """The row's columns, if the method keeps them: see `Sample.fields`."""
+    chat: dict[str, Any] = field(default_factory=dict)
+    """If the model is to answer the row: the messages of its `prompt`, its own `answer`, `tools` and `variables`."""
 
     @property
     def sides(self) -> list[list[TokenSequence]]:

@@ -64,6 +64,12 @@ class Sample:
         return self.messages if self.answer is None else self.messages[:-1]
 
     @property
+    def chat(self) -> dict[str, Any]:
+        """See `Row.chat`."""
+        answer = None if self.answer is None else self.messages[-1]
+        return {"prompt": self.prompt, "answer": answer, "tools": self.tools, "variables": self.variables}
+
+    @property
     def fields(self) -> dict[str, Any]:
         """The record's columns, also under their plain names and their parts' names, and `answer` in any case."""
         values = self.record.values

@@ -3,7 +3,7 @@
 ids        int32, the tokens of all sequences end to end
 trained    bool, beside them
 sequences  the length and the side of each
-fields     JSON, the fields of all rows end to end
+fields     JSON, the fields and the chat of all rows end to end
 rows       one `ROW` each, with its place in those four
 index      JSON: the sizes of those files, and what became of the source's samples
 """
@@ -63,8 +63,8 @@ class Store:
         for length, side in self._sequences[slice(*entry["sequences"])].tolist():
             place, start = slice(start, start + length), start + length
             sequences.append(TokenSequence(self._ids[place].copy(), self._trained[place].copy(), side))
-        fields = json.loads(self._fields[slice(*entry["fields"])].tobytes() or "{}")
-        return Row(tuple(sequences), self.files[entry["file"]], int(entry["line"]), index, fields)
+        fields, chat = json.loads(self._fields[slice(*entry["fields"])].tobytes() or "[{}, {}]")
+        return Row(tuple(sequences), self.files[entry["file"]], int(entry["line"]), index, fields, chat)
 
     def tally(self, kind: str) -> dict[str, dict[str, Any]]:
         """For `dropped` or `notes`: each reason's number of samples, and where the first of them are."""
@@ -101,6 +101,7 @@ def _write_row(parts: dict[str, Any], row: Row, file: int, topic: str, modes: li
         "fields": json.dumps(row.fields, default=str).encode() if row.fields else b"",
     }
     digest = _digest(b"".join(content.values()))
+    content["fields"] = json.dumps([row.fields, row.chat], default=str).encode() if row.fields or row.chat else b""
     lengths, before = list(map(len, row.sequences)), parts["sequences"].tell() // _SEQUENCE.itemsize
     fields = [parts["fields"].tell(), parts["fields"].tell() + len(content["fields"])]
     group = _digest(topic.encode(errors="replace")) if topic else digest

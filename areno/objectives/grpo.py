@@ -15,7 +15,7 @@ The sampler has other kernels than the trainer, so w = min(trainer / sampler, im
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
@@ -24,27 +24,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from areno.data import Encoder, Prepared, Row, TokenSequence
+from areno.data import Prepared, Row
 from areno.data.batch import Batch
 from areno.engine import Needs, Scores
-from areno.inference.generation import Completion, generate
+from areno.inference.generation import generate
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import StartingWeights, disable_dropout
 from areno.recipe import Recipe
 from areno.recipe.schema import Grpo
-from areno.rl.rewards import Rewards
+from areno.rl.episodes import Episode, Scribe
+from areno.rl.functions import Step
+from areno.rl.rewards import Earned, Rewards
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A completion, and what the rewards made of it."""
+    """An episode, and what the rewards made of it."""
 
-    completion: Completion
-    text: str
-    rewards: dict[str, float]
-    reward: float
+    episode: Episode
+    earned: Earned
+    logged: dict[str, float]
+    """What the reward functions logged in the call that scored it."""
+    columns: dict[str, str]
+    """What they noted of this very episode."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,27 +72,29 @@ class GRPO(Objective):
         self.settings = recipe.grpo
         self.needs = Needs(entropy=True, temperature=recipe.grpo.temperature)
         self.updates = recipe.grpo.iterations
-        self._rewards = Rewards(recipe.grpo.rewards)
         self._idle_notice_due = True
 
     def check(self, data: Prepared) -> None:
-        self._rewards.check_all(data)
+        self._scribe, self._steps = Scribe(data.encoder), self.recipe.train.total_steps(len(data.train))
+        self._rewards = Rewards(self.settings.rewards, self._scribe)
+        self._rewards.check(data.train, data.eval or ())
+
+    def review(self, data: Prepared) -> Iterable[str]:
+        return self._rewards.review(data.train)
 
     def prepare(self, model: nn.Module) -> None:
         disable_dropout(model)
 
     def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:
-        self._stop_ids = Encoder(policy.tokenizer, self.recipe.data.template_options).stop_ids
         self._start = StartingWeights(policy.model) if self.settings.kl else None
 
     def collect(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
         groups = self._attempt(policy, rows, step)
         rollouts = [
-            _rollout(row, attempt.completion, advantage)
-            for row, group in zip(rows, groups, strict=True)
-            if _varies(group)
-            for attempt, advantage in zip(group, _advantages(group, self.settings.scale_rewards), strict=True)
-            if self.settings.truncated == "keep" or not attempt.completion.truncated
+            _rollout(episode, advantage)
+            for group in filter(_varies, groups)
+            for episode, advantage in _advantages(group, self.settings.scale_rewards)
+            if self.settings.truncated == "keep" or not episode.truncated
         ]
         if step:
             self._notice_if_idle(groups, rollouts)
@@ -100,7 +106,7 @@ class GRPO(Objective):
             with self._start.restored():
                 reference = policy.logprobs(rollouts)
             rollouts = [replace(r, reference_logprobs=p) for r, (p,) in zip(rollouts, reference, strict=True)]
-        return rollouts, _metrics(rows, groups)
+        return rollouts, _metrics(groups)
 
     def loss(self, rows: Sequence[Rollout], batch: Batch, scores: Scores) -> dict[str, Tensor]:
         def joined(parts: list[Any]) -> Tensor:
@@ -137,36 +143,36 @@ class GRPO(Objective):
         return {name: values.sum() for name, values in terms.items()}
 
     def _attempt(self, policy: Policy, rows: Sequence[Row], step: int) -> list[list[Attempt]]:
-        """Samples and rewards a group for each row."""
+        """Samples and rewards a group for each row. A group stays in one process, for rewards that rank it."""
         size = self.settings.group_size
-        tasks = [
-            (row, int(seed))
-            for place, row in enumerate(rows)
-            for seed in np.random.SeedSequence([self.recipe.train.seed, step, place, row.index]).generate_state(size)
-        ]
 
-        def work(share: Sequence[tuple[Row, int]]) -> list[Attempt]:
+        def work(share: Sequence[tuple[int, Row]]) -> list[list[Attempt]]:
+            repeated = [row for _, row in share for _ in range(size)]
+            streams = (np.random.SeedSequence([self.recipe.train.seed, step, place, row.index]) for place, row in share)
             completions = generate(
                 model,
-                [row.sequences[0].ids.tolist() for row, _ in share],
-                seeds=[seed for _, seed in share],
-                stop_ids=self._stop_ids,
+                [row.sequences[0].ids.tolist() for row in repeated],
+                seeds=[int(seed) for stream in streams for seed in stream.generate_state(size)],
+                stop_ids=self._scribe.encoder.stop_ids,
                 max_new_tokens=self.settings.max_new_tokens,
                 temperature=self.settings.temperature,
                 top_p=self.settings.top_p,
                 batch_size=256 if model.device.type == "cuda" else 64,
                 cuda_graphs=self.recipe.engine.cuda_graphs is not False,
             )
-            attempts = []
-            for (row, _), completion in zip(share, completions, strict=True):
-                text = completion.text(policy.tokenizer)
-                rewards = self._rewards(text, row.fields, row.where)
-                attempts.append(Attempt(completion, text, rewards, self._rewards.total(rewards)))
-            return attempts
+            attempts = self._reward(list(map(self._scribe.answered, repeated, completions)), step)
+            return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 
         with policy.generating() as model:
-            attempts = policy.spread(work, tasks)
-        return [attempts[start : start + size] for start in range(0, len(attempts), size)]
+            return policy.spread(work, list(enumerate(rows)))
+
+    def _reward(self, episodes: list[Episode], step: int) -> list[Attempt]:
+        notes = Step(max(step - 1, 0), self._steps)
+        earnings, logged = self._rewards(episodes, notes), _means({name: value} for name, value in notes.metrics)
+        return [
+            Attempt(episode, earned, logged, {name: str(own[at]) for name, own in notes.columns.items() if own[at:]})
+            for at, (episode, earned) in enumerate(zip(episodes, earnings, strict=True))
+        ]
 
     def _notice_if_idle(self, groups: list[list[Attempt]], rollouts: list[Rollout]) -> None:
         """Says why a run begins with nothing to learn from. Later on, that only means it has learnt the task."""
@@ -175,13 +181,13 @@ class GRPO(Objective):
             logger.warning(
                 "This step has nothing to learn from: in %d of %d groups all completions got the same reward, and "
                 "%d of %d completions were cut off. If this goes on, raise grpo.max_new_tokens or grpo.group_size, "
-                "or add a reward for partial success. One completion was %r, with the reward %g.",
+                "or add a reward for partial success. One completion was %r, with the reward %s.",
                 sum(not _varies(group) for group in groups),
                 len(groups),
-                sum(attempt.completion.truncated for attempt in attempts),
+                sum(attempt.episode.truncated for attempt in attempts),
                 len(attempts),
-                attempts[0].text[:200],
-                attempts[0].reward,
+                attempts[0].episode.text[:200],
+                attempts[0].earned.total,
             )
         self._idle_notice_due = False
 
@@ -195,34 +201,53 @@ def weighted(rollouts: Sequence[Rollout], settings: Grpo) -> list[Rollout]:
     return [replace(rollout, weight=mean_length / (constant or rollout.target_count)) for rollout in rollouts]
 
 
+def _scored(group: list[Attempt]) -> list[tuple[Attempt, float]]:
+    """An attempt without a reward is no part of its group."""
+    return [(attempt, attempt.earned.total) for attempt in group if attempt.earned.total is not None]
+
+
 def _varies(group: list[Attempt]) -> bool:
-    return len({attempt.reward for attempt in group}) > 1
+    return len({reward for _, reward in _scored(group)}) > 1
 
 
-def _advantages(group: list[Attempt], scaled: bool) -> list[float]:
-    rewards = [attempt.reward for attempt in group]
+def _advantages(group: list[Attempt], scaled: bool) -> list[tuple[Episode, float]]:
+    rewards = [reward for _, reward in _scored(group)]
     mean, spread = fmean(rewards), stdev(rewards) + 1e-4 if scaled else 1
-    return [(reward - mean) / spread for reward in rewards]
+    return [(attempt.episode, (reward - mean) / spread) for attempt, reward in _scored(group)]
 
 
-def _rollout(row: Row, completion: Completion, advantage: float) -> Rollout:
-    """From the sampled ids themselves: their text might be tokenized another way."""
-    prompt = row.sequences[0].ids
-    ids = np.concatenate([prompt, completion.ids]).astype(np.int32)
-    sequence = TokenSequence(ids, trained=np.arange(len(ids)) >= len(prompt))
-    logprobs = torch.tensor(completion.logprobs)
-    return Rollout((sequence,), row.file, row.line, row.index, advantage=advantage, sampler_logprobs=logprobs)
+def _rollout(episode: Episode, advantage: float) -> Rollout:
+    row, logprobs = episode.row, torch.tensor(episode.logprobs)
+    return Rollout((episode.sequence,), row.file, row.line, row.index, advantage=advantage, sampler_logprobs=logprobs)
 
 
-def _metrics(rows: Sequence[Row], groups: list[list[Attempt]]) -> dict[str, Any]:
-    attempts = [attempt for group in groups for attempt in group]
-    row, shown = next((pair for pair in zip(rows, groups, strict=True) if _varies(pair[1])), (rows[0], groups[0]))
-    ranked = sorted(shown, key=lambda attempt: -attempt.reward)
-    return {
-        "reward": fmean(attempt.reward for attempt in attempts),
-        **{f"reward_{name}": fmean(attempt.rewards[name] for attempt in attempts) for name in attempts[0].rewards},
-        "completion_tokens": fmean(len(attempt.completion.ids) for attempt in attempts),
-        "truncated": fmean(attempt.completion.truncated for attempt in attempts),
+def _metrics(groups: list[list[Attempt]]) -> dict[str, Any]:
+    def of(attempt: Attempt) -> dict[str, float]:
+        episode, earned = attempt.episode, attempt.earned
+        return {
+            **({} if earned.total is None else {"reward": earned.total}),
+            **{f"reward_{name}": value for name, value in earned.values.items()},
+            **{f"logged_{name}": value for name, value in attempt.logged.items()},
+            "completion_tokens": sum(episode.sampled),
+            "truncated": episode.truncated,
+            "unscored": earned.total is None,
+        }
+
+    shown = next(filter(_varies, groups), groups[0])
+    ranked = [attempt for attempt, _ in sorted(_scored(shown), key=lambda pair: -pair[1])] or shown
+    return _means(of(attempt) for group in groups for attempt in group) | {
         "flat_groups": fmean(not _varies(group) for group in groups),
-        "completions": [{"row": row.where, "text": a.text, "reward": a.reward} for a in (ranked[0], ranked[-1])],
+        "completions": [
+            own.columns | {"row": own.episode.row.where, "text": own.episode.text, "reward": own.earned.total}
+            for own in (ranked[0], ranked[-1])
+        ],
     }
+
+
+def _means(records: Iterable[dict[str, float]]) -> dict[str, float]:
+    """Of each name, over the records that have it."""
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in record.items():
+            values.setdefault(name, []).append(value)
+    return {name: fmean(own) for name, own in values.items()}

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
@@ -65,6 +65,10 @@ class Objective(ABC):
 
     def check(self, data: Prepared) -> None:  # noqa: B027
         """Raise `InputError` for data that cannot be learnt from. This precedes loading, also in `areno check`."""
+
+    def review(self, data: Prepared) -> Iterable[str]:
+        """Lines for `areno check` to print. Training does not call this, so it may try out the user's functions."""
+        return ()
 
     def prepare(self, model: nn.Module) -> None:  # noqa: B027
         """Adjust the model once it is loaded, before it is fused or captured."""

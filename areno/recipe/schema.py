@@ -285,22 +285,33 @@ class Dpo(Section):
         return self
 
 
-class Reward(Section):
+class Function(Section):
+    """Python of the user's that a run calls."""
+
     short_for = "name"
 
     name: Name
-    """`exact_match`, `final_number`, `regex`, `valid_json`, or a function of your own as `file.py:function`."""
+    timeout: PositiveFloat
+    workers: Literal["auto"] | PositiveInt = "auto"
+    """Calls made side by side. `auto` is 32 for a function that is async or turns out to wait, and otherwise 1."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _locate_file(cls, name: Any) -> Any:
+        return locate_file(name)
+
+
+class Reward(Function):
+    name: Name
+    """`exact_match`, `final_number`, `regex`, `valid_json`, `tool_call`, or your own as `file.py:function`."""
+    timeout: PositiveFloat = 300.0
+    """Seconds that one call may take."""
     weight: float = 1.0
     """Its factor in the total reward."""
     field: Name = "answer"
     """Column with the right answer. A row without an `answer` column gets its response under that name."""
     pattern: Name | None = None
     """The regular expression that `regex` looks for."""
-
-    @field_validator("name", mode="before")
-    @classmethod
-    def _locate_file(cls, name: Any) -> Any:
-        return locate_file(name)
 
     @model_validator(mode="after")
     def _regex_has_pattern(self) -> "Reward":

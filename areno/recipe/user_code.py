@@ -2,8 +2,10 @@
 
 import re
 import runpy
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from areno.errors import InputError
 from areno.recipe.values import locate
 
 IN_A_FILE = r"\.py:\w+$"
+
+_added_folders: set[str] = set()
 
 
 def locate_file(name: Any) -> Any:
@@ -23,9 +27,33 @@ def run_file(path: str, purpose: str) -> dict[str, Any]:
     if not Path(path).is_file():
         raise InputError(f"The {purpose} file {path} does not exist.")
     try:
-        return runpy.run_path(path, run_name=f"areno_{purpose}")
+        with _beside(str(Path(path).parent)):
+            return runpy.run_path(path, run_name=f"areno_{purpose}")
     except Exception as error:
         raise InputError(f"Loading the {purpose} file {path} raised {describe(error)}.") from error
+
+
+@contextmanager
+def _beside(folder: str) -> Iterator[None]:
+    """Lets a file import its neighbours, as a script can.
+
+    Afterwards the folder comes after the libraries, so that a function can still import from it, and a datasets.py
+    there hides nothing from areno. Two projects may each have a helpers.py, so an earlier project's gives way.
+    """
+    for name in {path.stem for path in Path(folder).iterdir()}.intersection(sys.modules):
+        origin = Path(getattr(sys.modules[name], "__file__", None) or "")
+        if str(origin.parent.parent if origin.stem == "__init__" else origin.parent) in _added_folders - {folder}:
+            for loaded in [own for own in sys.modules if own.partition(".")[0] == name]:
+                del sys.modules[loaded]
+    if folder not in sys.path:
+        _added_folders.add(folder)
+        sys.path.append(folder)
+    sys.path.sort(key=lambda entry: entry in _added_folders and entry != folder)
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
 
 
 def pick(defined: dict[str, Any], path: str, name: str, kind: str, is_of_kind: Callable[[Any], bool]) -> Any:
@@ -36,7 +64,7 @@ def pick(defined: dict[str, Any], path: str, name: str, kind: str, is_of_kind: C
     return defined[name]
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """The error and the line that raised it, since the command line shows no traceback."""
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error}"

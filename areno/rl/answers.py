@@ -41,6 +41,9 @@ def final_number(completion: str, answer: str) -> bool:
     return expected is not None and last_number(completion) == expected
 
 
+MATCHERS = {"exact_match": exact_match, "final_number": final_number}
+
+
 def valid_json(completion: str) -> bool:
     """Whether the completion is one JSON object or array, bare or in a code fence.
 

@@ -1,130 +1,127 @@
-"""Rewards: functions from a completion and its data row to a number. Imports no torch."""
+"""A recipe's rewards, loaded: what they make of a step's episodes, and of the data's own answers."""
 
-import copy
 import inspect
-import json
+import logging
 import math
-import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
+from areno.data import Row
 from areno.errors import InputError
 from areno.recipe import user_code
 from areno.recipe.from_python import FUNCTION, GivenReward
 from areno.recipe.schema import Reward
-from areno.rl import answers
+from areno.rl.built_in import built_in
+from areno.rl.calling import Caller, Result, call_all
+from areno.rl.episodes import Episode, Scribe, assistant
+from areno.rl.functions import RewardFunction, Step, in_its_form
 
-if TYPE_CHECKING:
-    from areno.data import Prepared
+log = logging.getLogger(__name__)
 
-Fields = Mapping[str, Any]
-RewardFunction = Callable[[str, Fields], float]
-
-MATCHERS = {"exact_match": answers.exact_match, "final_number": answers.final_number}
-BUILT_IN = (*MATCHERS, "regex", "valid_json")
+ROWS_TRIED = 20
+"""By `areno check`, in search of one that a reward does not pass over."""
 
 
-@dataclass(frozen=True)
-class _Term:
-    settings: Reward
-    function: RewardFunction
+@dataclass
+class Earned:
+    """What the rewards made of one episode."""
+
+    values: dict[str, float] = field(default_factory=dict)
+    """Of each reward that gave one, before weighting, by its short name."""
+    total: float | None = None
+    """Their weighted sum. None if there is none, or if a reward ran out of time."""
+    timed_out: bool = False
 
 
 class Rewards:
-    """A recipe's rewards, loaded. `where` is always the row's place, such as "train.jsonl:12", for messages."""
-
-    def __init__(self, settings: Iterable[Reward]) -> None:
-        self._terms: dict[str, _Term] = {}
+    def __init__(self, settings: Iterable[Reward], scribe: Scribe) -> None:
+        self.scribe = scribe
+        self._functions: dict[str, RewardFunction] = {}
         files: dict[str, dict[str, Any]] = {}
         for position, entry in enumerate(settings, 1):
             label = entry.name.rpartition(":")[2]
-            label = f"{label}_{position}" if label in self._terms else label
-            function = _built_in(entry) if entry.name in BUILT_IN else _checked(entry.name, _find(entry, files))
-            self._terms[label] = _Term(entry, function)
+            self._functions[f"{label}_{position}" if label in self._functions else label] = _load(entry, scribe, files)
+        self._callers = {
+            label: Caller(own.function, f"the reward {label}", own.entry) for label, own in self._functions.items()
+        }
 
-    def check_all(self, data: "Prepared") -> None:
-        for dataset in filter(None, (data.train, data.eval)):
-            for row in dataset:
-                self.check(row.fields, row.where)
+    def check(self, *parts: Iterable[Row]) -> None:
+        """Raises if a reward cannot work on these rows. It calls no function of the user's."""
+        for function in self._functions.values():
+            function.check(row for part in parts for row in part)
 
-    def check(self, fields: Fields, where: str) -> None:
-        """Raises if no completion could earn a built-in reward on this row."""
-        for term in self._terms.values():
-            name, field = term.settings.name, term.settings.field
-            if name not in MATCHERS:
+    def __call__(self, episodes: Sequence[Episode], step: Step | None = None) -> list[Earned]:
+        return self._score(episodes, self._functions, step or Step())
+
+    def review(self, rows: Iterable[Row]) -> Iterator[str]:
+        """Calls each reward on a row's own answer, and says what that earns. Warns if it earns nothing."""
+        rows = list(islice(rows, ROWS_TRIED))
+        for label, function in self._functions.items():
+            for row in rows:
+                answer = function.right_answer(row)
+                episode = self.scribe.as_if_answered(row, answer or assistant("I do not know.", []))
+                (earned,) = self._score([episode], [label], Step(total=1))
+                if earned.values:
+                    break
+            value, text = earned.values.get(label), f"{episode.text!r:.80}"
+            shown = f"the answer of {row.where}, {text}" if answer else f"{text}, as {row.where} has no answer"
+            yield f"the reward {label} gives {'no value' if value is None else format(value, 'g')} for {shown}"
+            if answer and not value and function.entry.weight > 0:
+                remedy = "The reward `tool_call` scores calls" if episode.calls else "Is that what it is meant to do?"
+                log.warning(f"the right answer earns nothing from the reward {label} ({row.where}). {remedy}")
+
+    def _score(self, episodes: Sequence[Episode], labels: Iterable[str], step: Step) -> list[Earned]:
+        calls = [(label, *call) for label in labels for call in self._functions[label].calls(episodes, step)]
+        results = call_all([(self._callers[label], call) for label, _, call in calls])
+        earned = {episode: Earned() for episode in episodes}
+        late: dict[str, list[Episode]] = {}
+        for (label, scored, _), result in zip(calls, results, strict=True):
+            if result.timed_out:
+                late.setdefault(label, []).extend(scored)
                 continue
-            if fields.get(field) is None:
-                raise InputError(
-                    f"{where}: the reward {name} needs a value in the field {field!r}, and the row has "
-                    f"{', '.join(map(repr, fields))}. Set the reward's `field` to the one with the answer."
-                )
-            if name == "final_number" and answers.last_number(_as_text(fields[field])) is None:
-                raise InputError(f"{where}: the reward final_number needs a number in the field {field!r}.")
-
-    def __call__(self, completion: str, fields: Fields, where: str) -> dict[str, float]:
-        """Each reward's value before weighting, by its short name."""
-        return {label: _evaluate(term, completion, fields, where) for label, term in self._terms.items()}
-
-    def total(self, values: Mapping[str, float]) -> float:
-        """The weighted sum of what a call returned."""
-        return math.fsum(term.settings.weight * values[label] for label, term in self._terms.items())
+            for episode, number in zip(scored, _numbers(self._functions[label], scored, result), strict=True):
+                earned[episode].values |= {} if number is None else {label: number}
+        for label, missed in late.items():
+            _tell_of_delay(self._functions[label].entry, missed, len(episodes))
+            for episode in missed:
+                earned[episode].timed_out = True
+        for own in earned.values():
+            if own.values and not own.timed_out:
+                own.total = math.fsum(self._functions[name].entry.weight * value for name, value in own.values.items())
+        return list(earned.values())
 
 
-def _evaluate(term: _Term, completion: str, fields: Fields, where: str) -> float:
-    culprit = f"{where}: the reward {term.settings.name}"
+def _numbers(function: RewardFunction, scored: Sequence[Episode], result: Result) -> list[float | None]:
+    first, name = scored[0], function.entry.name
+    which = "the completion" if len(scored) == 1 else f"{len(scored)} completions, of which the first is"
+    culprit, on = f"{first.row.where}: the reward {name}", f"on {which} {first.text!r}"
+    if result.error:
+        raise InputError(f"{culprit} raised {user_code.describe(result.error)} {on}.") from result.error
     try:
-        # A copy, so that a function that edits its row cannot change what the next completion is held against.
-        value = term.function(completion, copy.deepcopy(fields))
-    except Exception as error:
-        raise InputError(f"{culprit} raised {user_code.describe(error)} on the completion {completion!r}.") from error
-    try:
-        number = math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise InputError(f"{culprit} returned {value!r} on the completion {completion!r}. Return a finite number.")
-    return number
+        return function.numbers(result.value, len(scored))
+    except ValueError as wanted:
+        raise InputError(f"{culprit} returned {result.value!r:.200} {on}. Return {wanted}.") from None
 
 
-def _built_in(entry: Reward) -> RewardFunction:
-    if entry.name in MATCHERS:
-        return lambda completion, fields: MATCHERS[entry.name](completion, _as_text(fields[entry.field]))
-    if entry.name == "valid_json":
-        return lambda completion, fields: answers.valid_json(completion)
-    if not entry.pattern:
-        raise InputError("The reward regex needs a pattern, as in {name: regex, pattern: '^[0-9]+$'}.")
-    try:
-        pattern = re.compile(entry.pattern)
-    except re.error as error:
-        raise InputError(f"The reward pattern {entry.pattern!r} is not a regular expression: {error}.") from None
-    return lambda completion, fields: pattern.search(completion) is not None
+def _tell_of_delay(entry: Reward, missed: list[Episode], count: int) -> None:
+    """One completion can send a reward into a loop. If all of them do, it is the reward that is at fault."""
+    problem = f"{missed[0].row.where}: the reward {entry.name} gave no result within its `timeout`, {entry.timeout:g} s"
+    if len(missed) == count:
+        raise InputError(f"{problem}, for any completion. Mend it, or raise that limit.")
+    log.warning(f"{problem}, for {len(missed)} completion(s), which are left out. One was {missed[0].text!r:.200}")
 
 
-def _find(entry: Reward, files: dict[str, dict[str, Any]]) -> RewardFunction:
-    """A user's function. `files` holds the globals of the files already run, so that each runs once."""
+def _load(entry: Reward, scribe: Scribe, files: dict[str, dict[str, Any]]) -> RewardFunction:
+    """`files` holds the globals of the files already run, so that each runs once."""
     if isinstance(entry, GivenReward):
-        return entry.function
+        return in_its_form(entry, entry.function)
     path, _, attribute = entry.name.rpartition(":")
     if entry.name.startswith(FUNCTION):
         raise InputError(f"The reward {attribute} is a function from Python. Pass it to `areno.train` in `rewards`.")
     if not path:
-        raise InputError(f"There is no reward {entry.name!r}. Use {', '.join(BUILT_IN)} or file.py:function.")
+        return built_in(entry, scribe)
     if path not in files:
         files[path] = user_code.run_file(path, "reward")
-    return user_code.pick(files[path], path, attribute, "function", inspect.isfunction)
-
-
-def _checked(name: str, function: RewardFunction) -> RewardFunction:
-    try:
-        inspect.signature(function).bind("completion", {})
-    except TypeError:
-        raise InputError(
-            f"The reward {name} takes {inspect.signature(function)}. It must take (completion, row): "
-            "one completion's text and its data row."
-        ) from None
-    return function
-
-
-def _as_text(answer: Any) -> str:
-    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+    return in_its_form(entry, user_code.pick(files[path], path, attribute, "function", inspect.isfunction))

@@ -11,7 +11,7 @@ from areno.inference.generation import Completion, generate
 from areno.inference.questions import Question, questions, room
 from areno.recipe import Method, Recipe, method_of
 from areno.rl import answers
-from areno.rl.rewards import MATCHERS, Rewards
+from areno.rl.rewards import Rewards
 from areno.rl.tool_calls import Call, call_reader, compare
 from areno.runs.held_out import HeldOut
 
@@ -46,8 +46,8 @@ class Quiz:
         texts = [completion.text(self.encoder.tokenizer) for completion in completions]
         scores = self._text_scores(texts) | self._call_scores(texts)
         if rewards:
-            earned = (rewards(text, row.fields, row.where) for text, (row, *_) in zip(texts, self.turns, strict=True))
-            scores["reward"] = fmean(map(rewards.total, earned))
+            episodes = list(map(rewards.scribe.answered, (turn.row for turn in self.turns), completions))
+            scores["reward"] = fmean([own.total for own in rewards(episodes) if own.total is not None] or [0])
         return scores | {"cut_off": fmean(completion.truncated for completion in completions)}
 
     def _turns(self, row: Row, method: Method) -> list[Turn]:
@@ -71,7 +71,7 @@ class Quiz:
         texts, scores = [text for text, _ in pairs], {}
         if self._classifies:
             return {"accuracy": fmean(map(answers.exact_match, texts, references))}
-        for name, matches in MATCHERS.items():
+        for name, matches in answers.MATCHERS.items():
             if all(map(matches, references, references)):
                 scores[name] = fmean(map(matches, texts, references))
         if all(map(answers.valid_json, references)):

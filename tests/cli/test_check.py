@@ -80,3 +80,9 @@ def test_a_mistake_is_one_message_and_status_2(recipe, tmp_path, arguments, mess
     assert (status, err.count("error:")) == (2, 1)
     assert message in err
     assert (tmp_path / "train.jsonl").read_text() == before
+
+
+def test_each_reward_is_tried_on_a_rows_own_answer(recipe):
+    status, out, err = areno("check", recipe, "method=grpo", "grpo.rewards=[exact_match, valid_json]")
+    assert status == 0 and "the reward exact_match gives 1 for the answer of" in out
+    assert err.count("earns nothing") == 1 and "earns nothing from the reward valid_json" in err

@@ -1,5 +1,6 @@
 import copy
 import logging
+import re
 from statistics import fmean
 
 import pytest
@@ -142,3 +143,28 @@ def test_rows_without_the_answer_are_refused_before_sampling(tmp_path, sampled):
     with pytest.raises(InputError, match=r"train\.jsonl:1: .*'answer'"):
         areno.train(runs.grpo_recipe(tmp_path, grpo={"rewards": "exact_match"}))
     assert not sampled
+
+
+def test_a_function_for_trl_trains_as_its_twin_does_and_may_pass_over_completions(tmp_path, sampled):
+    async def vowels_of_all(completions, liked, log_metric, log_extra, **columns):
+        log_metric("seen", len(completions))
+        log_extra("length", list(map(len, completions)))
+        return [sum(letter in own for letter in text) for text, own in zip(completions, liked, strict=True)]
+
+    def twin(completion, row):
+        return sum(letter in row["liked"] for letter in re.sub(r"<\|\w+\|>", "", completion))
+
+    def first_two(completions, **columns):
+        return [[1, 0, None, None][place % 4] for place in range(len(completions))]
+
+    recipe = runs.grpo_recipe(tmp_path, train={"steps": 2}, data={"eval": None})
+    del recipe["grpo"]["rewards"]
+    expected = runs.weights(areno.train(recipe, rewards=[twin]))
+    run = areno.train(recipe, rewards=[vowels_of_all], overwrite=True)
+    assert all(weight.equal(expected[name]) for name, weight in runs.weights(run).items())
+    assert tiny.metrics(run, "logged_seen") == [16, 16] and "length" in tiny.metrics(run, "completions")[0][0]
+
+    run = areno.train(recipe, rewards=[first_two], overwrite=True)
+    assert tiny.metrics(run, "reward") == tiny.metrics(run, "unscored") == [0.5, 0.5]
+    lengths = [len(prompt) + len(completion.ids) for prompt, completion in zip(*sampled[-1], strict=True)]
+    assert tiny.metrics(run, "tokens")[-1] == sum(lengths[0::4] + lengths[1::4])

@@ -1,6 +1,7 @@
+import json
+import logging
 import re
 from fractions import Fraction
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -8,18 +9,15 @@ from hypothesis import strategies as st
 
 from areno.errors import InputError
 from areno.rl import answers
-from areno.rl.rewards import Rewards
-
-
-def reward(name, weight=1.0, field="answer", pattern=None):
-    return SimpleNamespace(name=name, weight=weight, field=field, pattern=pattern)
+from areno.rl.functions import Step
+from tests.rl.episodes import episode, rewards_of, row
 
 
 @pytest.fixture
 def custom(tmp_path):
-    def load(source, function="score"):
+    def load(source, **settings):
         (tmp_path / "mine.py").write_text(source)
-        return Rewards([reward(f"{tmp_path / 'mine.py'}:{function}")])
+        return rewards_of({"name": f"{tmp_path / 'mine.py'}:score", **settings})
 
     return load
 
@@ -73,23 +71,21 @@ def test_invalid_json(text):
 
 
 def test_rewards_are_weighted_and_named():
-    rewards = Rewards(
-        [
-            reward("final_number", 2.0),
-            reward("exact_match", field="gold"),
-            reward("regex", 0.25, pattern=r"^It"),
-            reward("regex", -0.5, pattern=r"\.$"),
-        ]
+    rewards = rewards_of(
+        {"name": "final_number", "weight": 2},
+        {"name": "exact_match", "field": "gold"},
+        {"name": "regex", "weight": 0.25, "pattern": r"^It"},
+        {"name": "regex", "weight": -0.5, "pattern": r"\.$"},
     )
-    values = rewards("It is 0.", {"answer": 0, "gold": "0"}, "a.jsonl:1")
-    assert values == {"final_number": 1, "exact_match": 0, "regex": 1, "regex_4": 1}
-    assert rewards.total(values) == 1.75
+    (earned,) = rewards([episode("It is 0.", answer=0, gold="0")])
+    assert earned.values == {"final_number": 1, "exact_match": 0, "regex": 1, "regex_4": 1}
+    assert earned.total == 1.75
 
 
-@pytest.mark.parametrize("fields", [{"solution": "4"}, {"answer": None}, {"answer": "four"}])
+@pytest.mark.parametrize("fields", [{"gold": "4"}, {"answer": None}, {"answer": "four"}])
 def test_a_row_that_cannot_be_rewarded_is_named(fields):
-    with pytest.raises(InputError, match=r"a\.jsonl:3.*'answer'"):
-        Rewards([reward("final_number")]).check(fields, "a.jsonl:3")
+    with pytest.raises(InputError, match=r"a\.jsonl:7.*'answer'"):
+        rewards_of("final_number").check([row(**fields)])
 
 
 def test_a_function_sees_its_globals_and_cannot_edit_the_row(custom):
@@ -97,50 +93,167 @@ def test_a_function_sees_its_globals_and_cannot_edit_the_row(custom):
         "import math\ndef half(n):\n return math.ldexp(n, -1)\n"
         "def score(completion, row):\n return half(row['limits'].pop() + len(completion))"
     )
-    row = {"limits": [1, 5]}
-    assert [rewards("abc", row, "a.jsonl:1") for _ in range(2)] == [{"score": 4.0}] * 2
+    attempt = episode("abc", limits=[1, 5])
+    assert [rewards([attempt])[0].values for _ in range(2)] == [{"score": 4.0}] * 2
+
+
+def test_each_file_imports_its_own_neighbours(tmp_path):
+    for number in (1, 2):
+        (folder := tmp_path / str(number)).mkdir()
+        (folder / "neighbour.py").write_text(f"VALUE = {number}")
+        (folder / "late_neighbour.py").write_text(f"VALUE = {10 * number}")
+        (folder / "mine.py").write_text(
+            "from neighbour import VALUE\n"
+            "def score(completion, row):\n import late_neighbour\n return VALUE + late_neighbour.VALUE"
+        )
+        assert rewards_of(f"{folder}/mine.py:score")([episode("a")])[0].total == 11 * number
 
 
 @pytest.mark.parametrize(
-    ("body", "cause"),
+    ("parameters", "body", "cause"),
     [
-        ("row['nope']", "KeyError: 'nope' (mine.py, line 2)"),
-        ("float('nan')", "returned nan"),
-        ("float('inf')", "returned inf"),
-        ("None", "returned None"),
-        ("'1'", "returned '1'"),
-        ("[1.0]", "returned [1.0]"),
+        ("completion, row", "row['nope']", "KeyError: 'nope' (mine.py, line 2)"),
+        ("completion, row", "float('nan')", "returned nan"),
+        ("completion, row", "float('inf')", "returned inf"),
+        ("completion, row", "None", "returned None"),
+        ("completion, row", "'1'", "returned '1'"),
+        ("completion, row", "[1.0]", "returned [1.0]"),
+        ("completions, **columns", "columns['nope']", "KeyError: 'nope' (mine.py, line 2)"),
+        ("completions, **columns", "1.0", "returned 1.0"),
+        ("completions, **columns", "[1, 2]", "returned [1, 2]"),
+        ("completions, **columns", "['1']", "returned ['1']"),
     ],
 )
-def test_a_failing_function_names_the_row(custom, body, cause):
-    rewards = custom(f"def score(completion, row):\n return {body}")
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_failing_function_names_the_row(custom, kind, parameters, body, cause):
+    rewards = custom(f"{kind} score({parameters}):\n return {body}")
     with pytest.raises(InputError, match=rf"^a\.jsonl:7: .*{re.escape(cause)}.*'text'"):
-        rewards("text", {}, "a.jsonl:7")
+        rewards([episode("text")])
 
 
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
         ("def other(completion, row): ...", "It has: other"),
-        ("def score(completions, **kwargs): ...", "must take (completion, row)"),
+        ("def score(completion): ...", "must take (completion, row)"),
+        ("def score(completions, gold, **columns): ...", "takes `gold`, but no row has such a column"),
         ("def score(:", "SyntaxError"),
         ("import not_installed", "ModuleNotFoundError"),
     ],
 )
-def test_a_bad_file_is_refused_on_loading(custom, source, cause):
+def test_a_bad_file_is_refused_before_it_is_called(custom, source, cause):
     with pytest.raises(InputError, match=re.escape(cause)):
-        custom(source)
+        custom(source).check([row()])
 
 
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [
-        (reward("exact"), "exact_match"),
-        (reward("regex"), "needs a pattern"),
-        (reward("regex", pattern="("), "not a regular expression"),
-        (reward("missing.py:score"), "does not exist"),
+        ("exact", "exact_match"),
+        ({"name": "regex", "pattern": "("}, "not a regular expression"),
+        ("missing.py:score", "does not exist"),
     ],
 )
 def test_a_bad_entry_is_refused_on_loading(entry, cause):
     with pytest.raises(InputError, match=cause):
-        Rewards([entry])
+        rewards_of(entry)
+
+
+def test_a_function_for_trl_gets_what_trl_would_pass():
+    got = {}
+
+    def score(**arguments):
+        got.update(arguments)
+        arguments["log_metric"]("seen", 2)
+        return [0.5, None]
+
+    chat = [{"role": "system", "content": "Count."}, {"role": "user", "content": "Go"}]
+    episodes, step = [episode("1<|endoftext|>", task="sum"), episode("2", prompt=chat)], Step(3, 10)
+    rewards = rewards_of(score, {"name": "regex", "pattern": "1", "weight": 2})
+    rewards.check([row(level=1)])
+    assert [(own.values, own.total) for own in rewards(episodes, step)] == [
+        ({"score": 0.5, "regex": 1}, 2.5),
+        ({"regex": 0}, 0),
+    ]
+    assert got["prompts"] == ["Hi", chat]
+    assert got["completions"] == ["1", [{"role": "assistant", "content": "2"}]]
+    assert got["completion_ids"] == [own.ids for own in episodes]
+    assert (got["task"], got["level"], "prompt" in got) == (["sum", None], [None, None], False)
+    assert (got["trainer_state"].global_step, got["trainer_state"].max_steps, step.metrics) == (3, 10, [("seen", 2)])
+
+
+@pytest.mark.parametrize(
+    ("function", "total"),
+    [
+        (lambda completions, row: len(completions), 3),  # areno's form, whatever its names
+        (lambda completion, row, **options: len(completion), 3),
+        (lambda prompts, completions: [len(completions[0])], 3),
+        (lambda completions, level, *, other=1, **columns: [level[0] + other], 5),
+        (lambda completions, **columns: [float("nan")], None),
+    ],
+)
+def test_the_form_of_a_function_is_told_by_its_parameters(function, total):
+    assert rewards_of(function)([episode("abc", level=4)])[0].total == total
+
+
+def test_trls_own_rewards_run_unchanged():
+    theirs = pytest.importorskip("trl.rewards")
+    rewards = rewards_of(theirs.think_format_reward, theirs.get_soft_overlong_punishment(8, 2))
+    chat = [{"role": "user", "content": "Hi"}]
+    earned = rewards([episode(text, prompt=chat) for text in ("<think>a long thought</think>4", "4")])
+    assert [list(own.values.values()) for own in earned] == [[1, -1], [0, 0]]
+
+
+def call(name="add", **arguments):
+    return {"name": name, "arguments": arguments}
+
+
+def written(*calls):
+    return "\n".join(f"<tool_call>\n{json.dumps(own)}\n</tool_call>" for own in calls)
+
+
+EXPECTED = [call(a=1, b=2), call("now")]
+CALLING = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": EXPECTED}]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"messages": CALLING}, {"answer": EXPECTED}, {"answer": json.dumps(EXPECTED)}, {"answer": written(*EXPECTED)}],
+)
+def test_tool_call_gives_half_for_the_tool_and_half_for_its_arguments(columns):
+    texts = {
+        written(call("now"), call(b=2, a=1)): 1,
+        written(call("now"), call(a=1, b="2")): 0.75,
+        written(call("now")): 0.5,
+        written(*EXPECTED, call("now")): 2 / 3,
+        "<tool_call>{add(1, 2)}</tool_call>": 0,
+        "": 0,
+    }
+    earned = rewards_of("tool_call")([episode(text, **columns) for text in texts])
+    assert [own.total for own in earned] == list(texts.values())
+
+
+def test_where_the_answer_is_text_no_call_is_right():
+    rewards = rewards_of("tool_call", "exact_match")
+    earned = rewards([episode("4", answer="4"), episode(written(call()), answer="4"), episode("", messages=CALLING)])
+    assert [own.total for own in earned] == [2, 0, 0]
+    with pytest.raises(InputError, match="no call in any row's answer"):
+        rewards.check([row(answer='{"name": "Ada"}')])
+
+
+@pytest.mark.parametrize(
+    ("reward", "columns", "line", "warning"),
+    [
+        ("final_number", {"answer": "So 4."}, "gives 1 for the answer of a.jsonl:7, 'So 4.'", None),
+        ("tool_call", {"messages": CALLING}, "gives 1 for", None),
+        ("tool_call", {"answer": EXPECTED}, "gives 1 for", None),
+        ("exact_match", {"messages": CALLING}, "gives no value for", "The reward `tool_call` scores calls"),
+        (lambda completion, row: completion == row["answer"], {"answer": 4}, "gives 0 for", "earns nothing"),
+        (lambda completion, row: 0, {}, "as a.jsonl:7 has no answer", None),
+    ],
+)
+def test_a_review_says_what_the_right_answer_earns(caplog, reward, columns, line, warning):
+    with caplog.at_level(logging.WARNING, "areno"):
+        (said,) = rewards_of(reward).review([row(**columns)])
+    assert line in said
+    assert warning in caplog.text if warning else not caplog.text
