@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from areno.data import Dataset, load_tokenizer, prepare, samples
-from areno.data.layouts import LayoutError, classifier_columns, count_known, find_layout
+from areno.data import Dataset, Sample, load_tokenizer, prepare, samples
+from areno.data.layouts import LayoutError, classifier_columns, count_known, find_layout, has_verdict
 from areno.data.readers import read_source
 from areno.models.load import load_config
 from areno.recipe import Recipe, load_recipe, method_of
@@ -26,7 +26,7 @@ def first_recipe(start: Recipe, path: Path) -> str:
     """The text of a recipe to be saved at `path`. Of `start`, the model, the data and its columns count."""
     start.data.columns = start.data.columns or _classifier_columns(start)
     first = next(samples(start, "train"), None)
-    method = "dpo" if first and first.rejected else "sft"
+    method = _suited_method(first) if first else "sft"
     is_text = first is not None and first.text is not None
     context = getattr(load_config(start.model).get_text_config(), "max_position_embeddings", None) or LONGEST
     limit = min(context, start.data.max_length if is_text else LONGEST)
@@ -50,6 +50,11 @@ def first_recipe(start: Recipe, path: Path) -> str:
         (f"output: {_scalar('runs/' + _run_name(recipe, path))}", "relative to the working directory"),
     ]
     return "".join(f"{line:32}  # {reason}\n" if reason else f"{line}\n" for line, reason in lines)
+
+
+def _suited_method(first: Sample) -> str:
+    is_judged = has_verdict(first.record) and first.answer is not None and "label" not in first.layout
+    return "dpo" if first.rejected else "kto" if is_judged else "sft"
 
 
 def _classifier_columns(recipe: Recipe) -> Columns | None:

@@ -17,6 +17,7 @@ def dump_rows(data: Prepared, path: Path) -> int:
         with path.open("w") as file:
             for row in rows:
                 about = {"row": row.index, "line": row.line, "file": row.file, "held_out": row.index in held_out}
+                about |= {"rejected": True} if row.is_rejected else {}
                 for sequences in zip_longest(*row.sides):
                     entry: dict[str, object] = {}
                     for prefix, own in zip(("", "rejected_"), sequences, strict=False):

@@ -30,6 +30,8 @@ _PART |= {f"{name}s": _PART[name] for name in ("prompt", "instruction", "questio
 
 _LABELS = ("label_text", "label_name", "label", "labels", "class", "category", "intent", "sentiment", "target")
 """The names of a classifier's labels, best first. Such a column is trained on only where the recipe names it."""
+_VERDICTS = ("label", "kto_tag")
+"""The names of a column that marks an answer good or bad."""
 _IDS = ("id", "idx", "index")
 
 Choices = tuple[tuple[str, str], ...]
@@ -59,8 +61,16 @@ def classifier_columns(columns: tuple[str, ...]) -> dict[str, str]:
     return {"text": named[texts[0]], "label": label} if label and len(texts) == 1 else {}
 
 
+@lru_cache(maxsize=256)
+def verdict_column(columns: tuple[str, ...]) -> str | None:
+    return next((column for column in columns if plain_name(column) in _VERDICTS), None)
+
+
 def note_unused_labels(record: Record, layout: dict[str, str], chosen: Choices) -> Record:
     """Text with labels may be meant as plain text. A recipe says which by naming one column or the other."""
+    if "label" not in layout and "text" not in layout and has_verdict(record, ("false",)):
+        note = "labelled false, and trained on like any other. `method: kto` learns to avoid such answers"
+        return record._replace(notes=(*record.notes, note))
     if chosen or "text" not in layout or not (label := classifier_columns(tuple(record.values)).get("label")):
         return record
     note = (
@@ -68,6 +78,12 @@ def note_unused_labels(record: Record, layout: dict[str, str], chosen: Choices) 
         f"train a classifier, or `columns: {{text: {_yaml(layout['text'])}}}` if plain text is meant"
     )
     return record._replace(notes=(*record.notes, note))
+
+
+def has_verdict(record: Record, words: tuple[str, ...] = ("true", "false")) -> bool:
+    """Whether the row surely judges its answer. A label of 0 or 1 may as well be a class."""
+    column = verdict_column(tuple(record.values))
+    return column is not None and str(record.values[column]).strip().lower() in words
 
 
 @lru_cache(maxsize=256)
@@ -81,6 +97,8 @@ def find_layout(columns: tuple[str, ...], chosen: Choices, method: Method) -> di
             candidates.setdefault(part, []).append(column)
     if "prompt" not in candidates and "input" in candidates and "input" not in named:
         candidates["prompt"] = candidates.pop("input")
+    if "label" in method.rows.usual_parts and "label" not in named and (verdict := verdict_column(columns)):
+        candidates["label"] = [verdict]
     answers = [column for column in candidates.get("response", []) if plain_name(column) == "answer"]
     if answers and not method.rows.has_answers:  # rewards compare with the answer, not with a worked solution beside it
         candidates["response"] = answers

@@ -115,6 +115,9 @@ def _render_side(kind: str, sample: Sample, encoder: Encoder, train_on: str) -> 
         return encoder.render_prompt(sample.prompt, *given)
     if kind == "conversation":
         return encoder.render_conversation(sample.messages, *given, train_on=train_on, context=sample.context)
+    if kind == "judged":  # a whole conversation's label is about its last answer
+        train_on = "assistant" if sample.context else "last"
+        return encoder.render_conversation(sample.messages, *given, train_on=train_on, context=sample.context)
     # The two sides of a pair answer the same prompt, so they have one thinking mode between them.
     reasons = any(map(encoder.reasons, sample.messages[sample.context :] + sample.rejected[sample.context :]))
     messages = sample.rejected if kind == "rejected" else sample.messages
@@ -134,7 +137,9 @@ def _ready(sample: Sample, encoder: Encoder) -> TokenSequence:
 
 def _make_rows(outcome: Outcome, sides: list[list[TokenSequence]], rules: RowRules) -> None:
     sample, limit = outcome.sample, rules.max_length
-    sequences = [replace(own, side=number) if number else own for number, side in enumerate(sides) for own in side]
+    sequences = [
+        replace(own, side=number) if number else own for number, side in enumerate(sides, sample.is_bad) for own in side
+    ]
     pieces, problem = [sequences], "no trained token"
     if (length := max(map(len, sequences))) > limit:
         if (overlong := _overlong(sample, rules)) == "error":

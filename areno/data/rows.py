@@ -18,7 +18,7 @@ class TokenSequence:
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
     side: int = 0
-    """1 in the rejected conversation of a pair."""
+    """1 in the rejected conversation of a pair, and in one that is labelled bad."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -61,6 +61,11 @@ class Row:
     @property
     def side_target_counts(self) -> list[int]:
         return [sum(sequence.target_count for sequence in side) for side in self.sides]
+
+    @property
+    def is_rejected(self) -> bool:
+        """Whether the row has only a bad answer."""
+        return self.sequences[0].side == 1
 
     def apart(self) -> list["Row"]:
         """A row for each sequence, for a loss that does not need them in one micro-batch."""

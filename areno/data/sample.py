@@ -24,11 +24,13 @@ from areno.data.readers.record import Record, located
 from areno.data.rows import IGNORED
 from areno.errors import InputError
 from areno.recipe import Method, method_of
+from areno.recipe.methods import LABELLED
 from areno.recipe.schema import Recipe, Source
 from areno.textfile import plain_name
 
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ")
 _SPELT_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
+_LABELS = dict.fromkeys(["true", "yes", "1", "1.0"], True) | dict.fromkeys(["false", "no", "0", "0.0"], False)
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
@@ -45,6 +47,8 @@ class Sample:
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     """The row's `chat_template_kwargs`."""
+    is_bad: bool = False
+    """Whether its label says that the answer is one to avoid."""
     text: str | None = None
     tokens: tuple[list[int], list[bool]] | None = None
     """Ready ids, and which of them are trained."""
@@ -92,7 +96,8 @@ def chosen_columns(source: Source, recipe: Recipe) -> Choices:
 
 def is_classifier(recipe: Recipe) -> bool:
     """Whether every answer in the data is a label."""
-    return all("label" in dict(chosen_columns(source, recipe)) for source in recipe.sources)
+    named = all("label" in dict(chosen_columns(source, recipe)) for source in recipe.sources)
+    return named and LABELLED in method_of(recipe).rows.layouts
 
 
 def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
@@ -105,7 +110,7 @@ def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
             continue
         with located(f"{record.file}:{record.line}" + (f" (row {place} of the line)" if place > 1 else "")):
             layout = _layout(record.values, chosen, method)
-            sample = _sample(note_unused_labels(record, layout, chosen), layout)
+            sample = _sample(note_unused_labels(record, layout, chosen) if method.rows.has_answers else record, layout)
         unseen = {part: name for part, name in unseen.items() if part not in sample.layout}
         yield sample
     if unseen and previous:
@@ -130,7 +135,7 @@ def _sample(record: Record, layout: dict[str, str]) -> Sample:
 
     if "input_ids" in layout:
         return Sample(record, layout, tokens=_tokens(read("input_ids", _integers), read("labels", _integers), record))
-    if "label" in layout:
+    if "label" in layout and "text" in layout:
         turns = {"user": read("text", as_text), "assistant": read("label", as_text).strip()}
         return Sample(record, layout, [{"role": role, "content": text} for role, text in turns.items()], context=1)
     if "text" in layout:
@@ -144,6 +149,7 @@ def _sample(record: Record, layout: dict[str, str]) -> Sample:
 
     sample = Sample(record, layout, prompt, tools=read("tools", as_tools))
     sample.variables = read("chat_template_kwargs", as_variables)
+    sample.is_bad = "label" in layout and not read("label", _is_good)
     if "chosen" in layout:
         answers = [read(part, partial(_turns, "assistant")) for part in ("chosen", "rejected")]
         sample.messages, sample.rejected, sample.context = _preference(prompt, *answers)
@@ -173,6 +179,13 @@ def _response(prompt: list[Message], value: Any) -> list[Message]:
     if turns[: len(prompt)] == prompt:
         return turns[len(prompt) :]
     return turns if turns[0]["role"] == "assistant" else [{"role": "assistant", "content": as_text(value)}]
+
+
+def _is_good(value: Any) -> bool:
+    if (word := as_text(value).strip().lower()) not in _LABELS:
+        found = repr(word[:40]) if word else "empty"
+        raise InputError(f"a label is true for a good answer and false for a bad one, but this one is {found}.")
+    return _LABELS[word]
 
 
 def _history(value: Any) -> list[Message]:

@@ -3,17 +3,20 @@
 import logging
 import math
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from areno.data import Encoder, Prepared, only_corrected, prepare
 from areno.engine import Needs
 from areno.errors import InputError
 from areno.models.precision import autocast
 from areno.models.saved import SavedModel
+from areno.objectives import dpo
 from areno.recipe import Method, Recipe, method_of
 from areno.recipe.from_python import FUNCTION
-from areno.recipe.schema import Source
+from areno.recipe.schema import Dpo, Source
 from areno.rl.episodes import Scribe
 from areno.rl.rewards import Rewards
 from areno.runs.held_out import HeldOut, by_source, saved_held_out
@@ -39,14 +42,19 @@ def score_models(saved: SavedModel, data: Path | None, *, asked: int, max_new_to
     scores: dict[str, Any] = {"rows": sum(map(len, held_out.values())), "answered": quiz.row_count}
     if quiz.call_count:
         scores["tool_calls"] = quiz.call_count
+    logprobs = {}
     for name in _models(saved):
         log.info("scoring the %s", name if name == "model" else f"{name} model")
         model = saved.load(tuned=name != "base")
         with autocast(saved.device, saved.dtype):
-            scores[name] = _likelihood(model, saved, held_out) if method.rows.has_answers else {}
+            logprobs[name] = _logprobs(model, saved, held_out) if method.rows.has_answers else {}
+            scores[name] = _likelihood(logprobs[name])
             if quiz.turns:
                 scores[name] |= quiz.scores(quiz.answer(model, quiz.turns, max_new_tokens), rewards)
         del model
+    if "rejected" in method.rows.sequences and ("base" in logprobs or not saved.recipe.dpo.has_reference):
+        for name, own in logprobs.items():
+            scores[name]["prefers_chosen"] = _pair_accuracy(saved.recipe.dpo, own, logprobs.get("base", own))
     return scores
 
 
@@ -101,17 +109,32 @@ def _prepared(recipe: Recipe, saved: SavedModel) -> Prepared:
     return prepare(recipe, saved.encoder.tokenizer, quiet=True, earlier=saved.run.record["data"] if saved.run else None)
 
 
-def _likelihood(model: Any, saved: SavedModel, held_out: HeldOut) -> dict[str, float]:
-    """Of the answers in the data; of a preference pair, the chosen one."""
+def _logprobs(model: Any, saved: SavedModel, held_out: HeldOut) -> dict[str, Tensor]:
+    """For each source, [rows, sides, 2]: an answer's log-probability and its tokens. A lone bad answer is left out."""
     learner = Learner(Scorer(model, saved.dtype, Needs()), saved.encoder.tokenizer, Devices(), MemoryPlan())
-    totals, tokens, preferred = dict.fromkeys(held_out, 0.0), dict.fromkeys(held_out, 0), []
+    found = {}
     for source, rows in held_out.items():
-        for start in range(0, len(rows), ROWS_AT_ONCE):
-            for chosen, *rejected in learner.logprobs(rows[start : start + ROWS_AT_ONCE]):
-                totals[source] -= chosen.double().sum().item()
-                tokens[source] += len(chosen)
-                preferred += [bool(chosen.sum() > other.sum()) for other in rejected]
-    loss = sum(totals.values()) / sum(tokens.values())
-    by_name = {f"loss/{source}": totals[source] / tokens[source] for source in held_out if len(held_out) > 1}
-    metrics = {"loss": loss, **by_name, "perplexity": math.exp(min(loss, 700))}
-    return metrics | ({"prefers_chosen": fmean(preferred)} if preferred else {})
+        good = [row for row in rows if not row.is_rejected]
+        chunks = (learner.logprobs(good[start : start + ROWS_AT_ONCE]) for start in range(0, len(good), ROWS_AT_ONCE))
+        if sums := [[[side.double().sum().item(), len(side)] for side in sides] for own in chunks for sides in own]:
+            found[source] = torch.tensor(sums, dtype=torch.float64)
+    return found
+
+
+def _likelihood(logprobs: dict[str, Tensor]) -> dict[str, float]:
+    """Of the answers in the data; of a preference pair, the chosen one."""
+
+    def loss(rows: Tensor) -> float:
+        total, tokens = rows[:, 0].sum(0).tolist()
+        return -total / tokens
+
+    if not logprobs:
+        return {}
+    mean = loss(torch.cat(list(logprobs.values())))
+    by_name = {f"loss/{source}": loss(rows) for source, rows in logprobs.items() if len(logprobs) > 1}
+    return {"loss": mean, **by_name, "perplexity": math.exp(min(mean, 700))}
+
+
+def _pair_accuracy(settings: Dpo, policy: dict[str, Tensor], reference: dict[str, Tensor]) -> float:
+    (answers, lengths), (starting, _) = (torch.cat(list(own.values())).unbind(2) for own in (policy, reference))
+    return dpo.accuracy(dpo.rewards(settings, answers, starting, lengths)).mean().item()

@@ -40,7 +40,7 @@ def questions(row: Row, encoder: Encoder, new_tokens: int) -> list[Question]:
 def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -> list[dict[str, Any]]:
     """The greedy answers to the first `train.samples` eval rows, or to training rows where there are none."""
     encoder, new_tokens = Encoder(tokenizer, recipe.data.template_options), method_of(recipe).new_tokens
-    rows = list(islice(data.eval or data.train, recipe.train.samples))
+    rows = list(islice((row for row in data.eval or data.train if not row.is_rejected), recipe.train.samples))
     if not rows:
         return []
     asked = [questions(row, encoder, new_tokens)[-1] for row in rows]

@@ -1,10 +1,10 @@
-"""The frozen starting policy, which DPO and GRPO measure the trained one against."""
+"""The frozen starting policy, which DPO, KTO and GRPO measure the trained one against."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 
@@ -16,6 +16,11 @@ def disable_dropout(model: nn.Module) -> None:
         for name, value in vars(module).items():
             if isinstance(value, float) and name.endswith(("dropout", "dropout_p", "jitter_noise")):
                 setattr(module, name, 0.0)
+
+
+def sum_dtype(logprobs: Tensor) -> torch.dtype:
+    """An answer's log-probability is in the hundreds, and what counts is its small difference from the reference's."""
+    return torch.float32 if logprobs.is_mps else torch.float64
 
 
 class StartingWeights:

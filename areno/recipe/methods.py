@@ -38,6 +38,8 @@ PROMPT = Layout(("prompt",), QUESTION)
 RESPONSE = Layout(("prompt", "response"), QUESTION)
 PREFERENCE = Layout(("chosen", "rejected"), ("prompt", *QUESTION))
 CHAT_PREFERENCE = Layout(("messages", "chosen", "rejected"), CONTEXT)
+JUDGED = Layout(("prompt", "response", "label"), QUESTION)
+CHAT_JUDGED = Layout(("messages", "label"), CONTEXT)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class RowForm:
     """In order of precedence."""
     usual_parts: tuple[str, ...]
     """What to suggest for `data.columns` when no layout fits."""
-    sequences: tuple[Literal["conversation", "chosen", "rejected", "prompt"], ...]
+    sequences: tuple[Literal["conversation", "chosen", "rejected", "judged", "prompt"], ...]
     """The sides of a row. `areno.data.outcomes` renders each kind as one token sequence or several."""
     cannot: tuple[str, ...] = ()
     """The values of `data.overlong` that would spoil such a row."""
@@ -66,6 +68,9 @@ EXAMPLES = RowForm(
 )
 PAIRS = RowForm(
     (CHAT_PREFERENCE, PREFERENCE), ("prompt", "chosen", "rejected"), ("chosen", "rejected"), cannot=("split",)
+)
+JUDGEMENTS = RowForm(
+    (JUDGED, CHAT_JUDGED), ("prompt", "response", "label"), ("judged",), cannot=("split",), keeps_fields=True
 )
 PROMPTS = RowForm(
     (CHAT, RESPONSE, PROMPT, PREFERENCE), ("prompt",), ("prompt",), cannot=("split", "truncate"), keeps_fields=True
@@ -119,6 +124,19 @@ def dpo(recipe: Recipe) -> Method:
     )
 
 
+def kto(recipe: Recipe) -> Method:
+    if recipe.train.batch_size < 2:
+        raise InputError("train.batch_size: kto compares each row with the others of its step, so it needs at least 2")
+    return Method(
+        name="kto",
+        objective=_bundled("kto:KTO"),
+        rows=JUDGEMENTS,
+        lr=(2e-5, 1e-6),
+        purpose="the data marks each answer good or bad",
+        most_epochs=1,
+    )
+
+
 def grpo(recipe: Recipe) -> Method:
     if not recipe.grpo.rewards:
         raise InputError("method: grpo needs a reward; add one, such as `grpo: {rewards: final_number}`")
@@ -134,7 +152,7 @@ def grpo(recipe: Recipe) -> Method:
     )
 
 
-METHODS: dict[str, Callable[[Recipe], Method]] = {"sft": sft, "dpo": dpo, "grpo": grpo}
+METHODS: dict[str, Callable[[Recipe], Method]] = {"sft": sft, "dpo": dpo, "kto": kto, "grpo": grpo}
 
 _TAKES = {"examples": EXAMPLES, "pairs": PAIRS}
 

@@ -82,7 +82,7 @@ class Columns(Section):
     text: Name | None = None
     """Column with plain text, which is trained whole and without a chat template."""
     label: Name | None = None
-    """Column with the class of `text`. Naming it trains a classifier, which answers the text with its label."""
+    """For `kto`, the column that marks an answer good or bad. Otherwise the class of `text`, to train a classifier."""
     tools: Name | None = None
     """Column with the tools that the assistant may call."""
 
@@ -211,7 +211,7 @@ class Train(Section):
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """The optimiser."""
     lr: NonNegativeFloat = 2e-4
-    """Peak learning rate. The default for dpo and grpo is 2e-5; with `lora: false`, 2e-5 for sft and 1e-6 for those."""
+    """Peak learning rate. For dpo, kto and grpo the default is 2e-5; without LoRA, 1e-6, and for the others 2e-5."""
     min_lr: NonNegativeFloat = 0.0
     """The floor towards which the learning rate falls after the warm-up."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = Field(default=[0.9, 0.999])
@@ -270,19 +270,40 @@ class Train(Section):
 
 class Dpo(Section):
     beta: PositiveFloat = 0.1
-    """How strongly the policy is held to the reference."""
-    loss: Literal["sigmoid", "ipo"] = "sigmoid"
-    """The preference loss."""
+    """How strongly the policy is held to the reference. The default for `simpo`, where it scales the rewards, is 2."""
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    """The preference loss. `simpo` and `orpo` need no reference."""
+    gamma: NonNegativeFloat = 0.5
+    """The margin that `simpo` asks for."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The share of preferences assumed to be wrong."""
     sft_weight: NonNegativeFloat = 0.0
-    """Weight of an added SFT loss on the chosen answers."""
+    """Weight of an added SFT loss on the chosen answers. The default for `orpo` is 1."""
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss in ("sigmoid", "ipo")
 
     @model_validator(mode="after")
-    def _smoothing_needs_sigmoid(self) -> "Dpo":
-        if self.label_smoothing and self.loss == "ipo":
-            raise ValueError("`loss: ipo` has no label smoothing; remove one of the two")
+    def _fit_the_loss(self) -> "Dpo":
+        if self.label_smoothing and self.loss in ("ipo", "orpo"):
+            raise ValueError(f"`loss: {self.loss}` has no label smoothing; remove one of the two")
+        if self.gamma != type(self).model_fields["gamma"].default and self.loss != "simpo":
+            raise ValueError("`gamma` belongs to `loss: simpo`; set that, or remove it")
+        if self.loss == "simpo" and "beta" not in self.model_fields_set:
+            self.beta = 2.0
+        if self.loss == "orpo" and "sft_weight" not in self.model_fields_set:
+            self.sft_weight = 1.0
         return self
+
+
+class Kto(Section):
+    beta: PositiveFloat = 0.1
+    """How strongly the policy is held to the reference."""
+    good_weight: PositiveFloat = 1.0
+    """Factor on the loss of an answer whose `label` is true."""
+    bad_weight: PositiveFloat = 1.0
+    """Factor on the loss of an answer whose `label` is false."""
 
 
 class Function(Section):
@@ -361,8 +382,8 @@ class Recipe(Section):
 
     model: Model
     """The model to start from: a hub id or a folder, or a mapping."""
-    method: Literal["sft", "dpo", "grpo"] | OwnMethod = "sft"
-    """Learn from examples (`sft`), from preferences (`dpo`), from rewards (`grpo`), or by a loss of your own."""
+    method: Literal["sft", "dpo", "kto", "grpo"] | OwnMethod = "sft"
+    """Learn from examples (`sft`), pairs (`dpo`), labels (`kto`) or rewards (`grpo`), or by your own loss."""
     data: Data
     """What to train on: a mapping, or just the value of `data.train`."""
     lora: Lora | Literal[False] = Lora()
@@ -371,6 +392,8 @@ class Recipe(Section):
     """The optimiser, the schedule and the checkpoints."""
     dpo: Dpo = Dpo()
     """Settings of `method: dpo`."""
+    kto: Kto = Kto()
+    """Settings of `method: kto`."""
     grpo: Grpo = Grpo()
     """Settings of `method: grpo`."""
     engine: Engine = Engine()

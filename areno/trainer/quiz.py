@@ -52,7 +52,7 @@ class Quiz:
 
     def _turns(self, row: Row, method: Method) -> list[Turn]:
         turns = []
-        for question in questions(row, self.encoder, method.new_tokens):
+        for question in () if row.is_rejected else questions(row, self.encoder, method.new_tokens):
             calls = [call for call in self._calls(question.reference or "") if call.arguments is not None]
             turns.append(Turn(row, question, calls))
         return [turn for turn in turns if turn.question.ids and (turn.calls or turn is turns[-1])]

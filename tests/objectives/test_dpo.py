@@ -1,14 +1,16 @@
+import json
 import math
 
 import pytest
 import torch
-from peft import get_peft_model_state_dict
-from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
 import areno
 from tests import tiny
+from tests.cli.shell import areno as shell
 from tests.objectives import runs
+
+IN_TRL = {"loss": "loss", "margin": "rewards/margins", "chosen_reward": "rewards/chosen"}
 
 
 @pytest.mark.parametrize("start", ["new adapter", "trained adapter", "all weights"])
@@ -38,39 +40,65 @@ def test_the_reference_is_the_starting_policy(tmp_path, start):
 def test_losses_and_gradients_equal_trls(tmp_path, ours, theirs):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     adapter = runs.trained_adapter(tmp_path)
-    train = runs.SGD | {"steps": 2, "batch_size": 4, "shuffle": False, "lr": 0.05, "micro_batch_tokens": 120}
-    run = areno.train(runs.dpo_recipe(tmp_path, model={"adapter": str(adapter)}, train=train, dpo=ours))
+    run = areno.train(runs.dpo_recipe(tmp_path, model={"adapter": str(adapter)}, train=runs.TWO_STEPS, dpo=ours))
 
-    config = trl.DPOConfig(
-        str(tmp_path / "trl"),
-        max_steps=2,
-        per_device_train_batch_size=4,
-        train_sampling_strategy="sequential",
-        optim="sgd",
-        learning_rate=0.05,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        bf16=False,
-        use_cpu=not torch.cuda.is_available(),
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        **theirs,
-    )
+    config = trl.DPOConfig(str(tmp_path / "trl"), **runs.TWO_STEPS_IN_TRL, **theirs)
     trainer = trl.DPOTrainer(
         runs.stock_model(tmp_path / "model", adapter),
         args=config,
         train_dataset=datasets.Dataset.from_list(list(runs.pairs())),
         processing_class=tiny.tokenizer(runs.TEMPLATE),
     )
-    trainer.train()
+    runs.assert_same_training(run, trainer, adapter, IN_TRL)
 
-    history = trainer.state.log_history[:2]
-    for name, their_name in [("loss", "loss"), ("margin", "rewards/margins"), ("chosen_reward", "rewards/chosen")]:
-        assert tiny.metrics(run, name) == pytest.approx([line[their_name] for line in history], abs=1e-4)
-    expected = {name: weight.cpu() for name, weight in get_peft_model_state_dict(trainer.model).items()}
-    runs.assert_same_weights(runs.weights(run), expected, load_file(adapter / "adapter_model.safetensors"))
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"loss": "simpo"}, {"loss_type": "simpo", "beta": 2.0, "cpo_alpha": 0.0}),
+        (
+            {"loss": "simpo", "beta": 1.0, "gamma": 0.3, "label_smoothing": 0.1, "sft_weight": 0.5},
+            {"loss_type": "simpo", "beta": 1.0, "simpo_gamma": 0.3, "label_smoothing": 0.1, "cpo_alpha": 0.5},
+        ),
+        ({"loss": "orpo", "beta": 0.7}, {"beta": 0.7}),
+    ],
+    ids=["simpo", "simpo-with-all-keys", "orpo"],
+)
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+def test_losses_without_a_reference_equal_trls(tmp_path, ours, theirs):
+    cpo, orpo = pytest.importorskip("trl.experimental.cpo"), pytest.importorskip("trl.experimental.orpo")
+    adapter = runs.trained_adapter(tmp_path)
+    run = areno.train(runs.dpo_recipe(tmp_path, model={"adapter": str(adapter)}, train=runs.TWO_STEPS, dpo=ours))
+    assert not (run / "cache").exists()
+
+    class AnswersOnly(orpo.ORPOTrainer):
+        """TRL's ORPO, less the prompt's tokens in its SFT loss."""
+
+        def concatenated_forward(self, model, batch):
+            chosen, *others, _ = super().concatenated_forward(model, batch)
+            lengths = (batch["chosen_labels"] != -100).sum(1)
+            return chosen, *others, -(chosen * lengths).sum() / lengths.sum()
+
+    config, kind = (orpo.ORPOConfig, AnswersOnly) if ours["loss"] == "orpo" else (cpo.CPOConfig, cpo.CPOTrainer)
+    trainer = kind(
+        runs.stock_model(tmp_path / "model", adapter),
+        args=config(str(tmp_path / "trl"), remove_unused_columns=False, **runs.TWO_STEPS_IN_TRL, **theirs),
+        train_dataset=pytest.importorskip("datasets").Dataset.from_list(list(runs.pairs())),
+        processing_class=tiny.tokenizer(runs.TEMPLATE),
+    )
+    runs.assert_same_training(run, trainer, adapter, IN_TRL)
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", "simpo"])
+def test_areno_eval_and_training_give_a_pair_the_same_accuracy(tmp_path, loss):
+    """The chosen answers are much the longer, so they stay the less likely ones."""
+    rows = [{"prompt": word, "chosen": "red " * 8, "rejected": "blue"} for word in tiny.WORDS[:4]]
+    file = str(tiny.write_jsonl(tmp_path / "long.jsonl", rows))
+    run = areno.train(tiny.recipe(tmp_path, method="dpo", dpo={"loss": loss}, data={"train": file, "eval": file}))
+    scores = json.loads(shell("eval", run, "--json", "--answers", "0").out)
+    before, after = tiny.metrics(run, "eval_accuracy")
+    assert scores["tuned"]["prefers_chosen"] == after == 1
+    assert scores["base"]["prefers_chosen"] == (0.5 if loss == "sigmoid" else before)
 
 
 def test_label_smoothing_is_the_loss_expected_under_flipped_labels(tmp_path):
