@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -160,11 +162,6 @@ def assigned_loss(model: Any) -> Callable[..., Tensor] | None:
     return getattr(model, "_loss_function", None)
 
 
-def commit_of(config: Any) -> str | None:
-    """The commit on the hub that a config was loaded from."""
-    return getattr(config, "_commit_hash", None)
-
-
 def decodes_with_fixed_shapes(model: Any) -> bool:
     """Whether the model's class declares that it has no recurrent state, and no shapes that vary with the data."""
     return model._can_compile_fullgraph and not model._is_stateful
@@ -175,9 +172,40 @@ def kept_in_float32(model: Any) -> tuple[str, ...]:
     return tuple(model._keep_in_fp32_modules_strict or ())
 
 
-def keep_as_set(generation_config: Any) -> None:
-    """Otherwise transformers would derive these settings from config.json again when it loads them."""
-    generation_config._from_model_config = False
+def loading_rules(model: Any, stored: list[str]) -> list[tuple[list[str], list[str], Any]]:
+    """How `from_pretrained` would fill the model from tensors of these names. It offers that only for all at once.
+
+    A rule has stored names, the model's names, and a function from the first tensors to the second, or None for a copy.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+    state, prefix, transforms = model.state_dict(), model.base_model_prefix, get_model_conversion_mapping(model)
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    sources: dict[str, dict[str, Any]] = {}
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if name in state:
+            sources.setdefault(name, {})[key] = pattern
+
+    def convert(name: str, converter: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        converter = deepcopy(converter)
+        for key, pattern in sources[name].items():
+            converter.add_tensor(name, key, pattern, tensors[key])
+        found = converter.convert(name, model=model, config=model.config)
+        return {target: x[0] if isinstance(x, list) else x for target, x in found.items()}
+
+    def rule(name: str, keys: dict[str, Any]) -> tuple[list[str], list[str], Any]:
+        if (converter := by_pattern.get(next(iter(keys.values())))) is None:
+            return list(keys)[:1], [name], None
+        names = [name.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
+        return list(keys), names, partial(convert, name, converter)
+
+    return [rule(name, keys) for name, keys in sources.items()]
 
 
 # PEFT and bitsandbytes

@@ -1,13 +1,10 @@
 """What areno expects of other libraries' private names. Triton's are tested in tests/ops/test_launch.py."""
 
-import copy
-import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, GenerationConfig
 
 from areno import compat
 from areno.models.conformance import tiny_model
@@ -76,14 +73,6 @@ def test_what_the_classes_declare():
     assert not compat.decodes_with_fixed_shapes(tiny_model("mamba2"))
     assert compat.kept_in_float32(tiny.model()) == ()
     assert "lm_head" in compat.kept_in_float32(tiny_model("hy_v4"))
-
-
-def test_generation_settings_are_no_longer_marked_as_derived():
-    settings = GenerationConfig.from_model_config(AutoConfig.for_model("llama"))
-    kept = copy.deepcopy(settings)
-    compat.keep_as_set(kept)
-    marks = [json.loads(one.to_json_string()).get("_from_model_config") for one in (settings, kept)]
-    assert marks == [True, False]
 
 
 @pytest.mark.parametrize(

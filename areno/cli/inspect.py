@@ -9,21 +9,18 @@ def inspect(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     trust_remote_code: Annotated[bool, typer.Option(help="Run the code that comes with the model.")] = False,
 ) -> None:
-    """Show what would be fused in a model, what would not, and why. Loads no weights."""
-    import torch
-
-    from areno.engine import auto_class
+    """Show how a model would train: what is fused, what is not and why. Loads no weights."""
     from areno.errors import InputError
+    from areno.models.folder.weights import skeleton
     from areno.models.load import load_config
     from areno.models.overview import overview
     from areno.recipe.schema import Model
 
     config = load_config(Model(name=model, trust_remote_code=trust_remote_code))
     try:
-        with torch.device("meta"):
-            skeleton = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+        built = skeleton(config, trust_remote_code)
     except ValueError as error:
         raise InputError(
             f"{model}: transformers builds no causal language model of type {config.model_type}"
         ) from error
-    print(overview(skeleton))
+    print(overview(built, model))

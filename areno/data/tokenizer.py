@@ -1,5 +1,6 @@
 """Loading a run's tokenizer, complete with what training needs of it."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -48,10 +49,22 @@ def load_tokenizer(recipe: Recipe) -> Any:
     if recipe.data.chat_template:
         with open_text(Path(recipe.data.chat_template)) as file:
             tokenizer.chat_template = file.read()
-    elif not tokenizer.chat_template:
+    tokenizer.chat_template = tokenizer.chat_template or _processors_template(name, revision)
+    if not tokenizer.chat_template:
         log.info(f"{name} has no chat template, so conversations are written under '### User:' and '### Assistant:'.")
         tokenizer.chat_template = ("{{ bos_token }}" if adds_bos(tokenizer) else "") + _PLAIN_TEMPLATE
     return tokenizer
+
+
+def _processors_template(name: str, revision: str | None) -> str | None:
+    """Some models with towers keep their chat template where only their processor looks."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, "chat_template.json", revision=revision)
+    except OSError:
+        return None
+    return json.loads(Path(path).read_bytes())["chat_template"] if path else None
 
 
 def adds_bos(tokenizer: Any) -> bool:

@@ -1,6 +1,6 @@
 """A run's result, in a form that other tools load. Each form is read back and compared before it gets its name.
 
-merged    a transformers model (fidelity, card)
+merged    the source's folder with the trained tensors changed (trained, streamed, fidelity, card)
 adapter   a PEFT adapter
 gguf      the merged model for llama.cpp and Ollama (llama_cpp, modelfile)
 """
@@ -52,16 +52,17 @@ def export(
     from areno.export.card import write_card
     from areno.export.gguf import write_gguf
     from areno.export.merged import write_merged
-    from areno.models.load import quiet_transformers
+    from areno.models.load import quiet_transformers, require_result
     from areno.models.saved import SavedModel
 
+    require_result(folder)
     saved = SavedModel(folder.recipe, folder)
     with atomic.writing(target) as draft, quiet_transformers():
         draft.mkdir()
         if tools:
-            error = write_gguf(saved, draft, tools, dtype or "float16", quantize)
+            error = write_gguf(saved, draft, tools, dtype, quantize)
         elif form == "merged":
-            error = write_merged(saved, draft, dtype or folder.record["dtype"]).error
+            error = write_merged(saved, draft, dtype or folder.record["dtype"], may_stay_quantized=not dtype).error
         else:
             error = write_adapter(saved, draft)
         write_card(folder, draft, form, target.name)
@@ -71,7 +72,7 @@ def export(
 
 def _check_form(run: RunFolder, form: str) -> None:
     recipe = run.recipe
-    if recipe.model.hyper_connections:
+    if recipe.model.hyper_connections or any(run.final.glob("hyper_connections.*")):  # its base may have had them
         raise InputError(
             f"{run.path} was trained with added hyper-connection streams. Other tools would load its weights without "
             "the mixing and compute another function. Use it with `areno.load`, `areno chat` or `areno eval`"

@@ -1,36 +1,33 @@
 """A PEFT adapter with its tokenizer, and without the run's records, which name the user's files."""
 
-import shutil
 from pathlib import Path
 
-import torch
-from peft import PeftConfig, PeftModel
-from transformers import GenerationConfig
-
 from areno.errors import InputError
-from areno.export.fidelity import check_tokenizer, logits, probe, require_close
-from areno.models.adapters import why_peft_refuses
-from areno.models.load import load_run
+from areno.export import ExportError
+from areno.export.fidelity import check_tokenizer, probe, require_close
+from areno.export.trained import base_of
+from areno.models.adapters import copy_adapter, load_adapter, load_strictly, why_peft_refuses
+from areno.models.folder.companions import save_tokenizer, write_generation
 from areno.models.saved import SavedModel
 
 
 def write_adapter(saved: SavedModel, folder: Path) -> float:
-    """Gives how far the logits are from the trained model's when plain PEFT loads the folder."""
+    """Gives how far the logits are from the trained model's when plain PEFT loads the folder on the published class."""
     assert saved.run
-    encoder, final = saved.encoder, saved.run.final
     _, ids = probe(saved)
-    model = load_run(saved.run, dtype=torch.float32, device="cpu")
-    config = PeftConfig.from_pretrained(str(final))
-    if refusal := why_peft_refuses(model, config.target_modules or ()):
-        raise InputError(refusal)
-    trained = logits(model, ids)
+    with base_of(saved, folder) as base:
+        tuned, reloaded = base.streamed(), base.streamed()
+        where = {"base_model_name_or_path": base.source.name, "revision": saved.run.record["model_revision"]}
+        config = copy_adapter(reloaded.model, saved.run.final, folder, **where)
+        if refusal := why_peft_refuses(reloaded.model, config.target_modules or ()):
+            raise InputError(refusal)
+        save_tokenizer(saved.encoder.tokenizer, folder)
+        write_generation(folder, base.source, base.config, saved.encoder)
+        check_tokenizer(saved, folder)
 
-    shutil.copyfile(final / "adapter_model.safetensors", folder / "adapter_model.safetensors")
-    config.base_model_name_or_path, config.revision = saved.recipe.model.name, saved.run.record["model_revision"]
-    config.save_pretrained(str(folder))
-    encoder.tokenizer.save_pretrained(folder)
-    GenerationConfig(eos_token_id=encoder.stop_ids, pad_token_id=encoder.pad_id).save_pretrained(folder)
-
-    reloaded = PeftModel.from_pretrained(model.unload(), str(folder))
-    check_tokenizer(saved, folder)
-    return require_close(logits(reloaded.eval(), ids), trained, "saving and loading")
+        load_adapter(tuned.model, saved.run.final)
+        try:
+            load_strictly(reloaded.model, folder)
+        except ValueError as error:
+            raise ExportError(str(error)) from error
+        return require_close(reloaded.logits(ids), tuned.logits(ids), "saving and loading")

@@ -1,9 +1,7 @@
 """Whether two forms of a model compute the same function, judged by their logits on one prompt."""
 
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
@@ -18,12 +16,6 @@ def probe(saved: SavedModel) -> tuple[str, list[int]]:
     """A short text that uses the tokens which the run added, and its ids."""
     text = " ".join(["What comes after 1, 2 and 3? Answer in one word:", *saved.recipe.model.added_tokens[:16]])
     return text, saved.encoder.tokenizer(text)["input_ids"]
-
-
-@torch.no_grad()
-def logits(model: Any, ids: list[int]) -> Tensor:
-    """[tokens, vocabulary], in float32."""
-    return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].float()
 
 
 def distance(found: Tensor, expected: Tensor) -> float:

@@ -20,13 +20,15 @@ HALF_PRECISION = 0.1
 """llama.cpp rounds activations and its cache to 16 bits. A wrong layout or a lost tensor is off by about 1."""
 
 
-def write_gguf(saved: SavedModel, folder: Path, tools: LlamaCpp, dtype: str, quantize: str | None) -> float | None:
+def write_gguf(
+    saved: SavedModel, folder: Path, tools: LlamaCpp, dtype: str | None, quantize: str | None
+) -> float | None:
     """Gives how far llama.cpp's logits are from the trained model's, if its tools can tell."""
     with TemporaryDirectory(dir=folder) as scratch:  # on the same disk, since the system's may be too small
-        written = write_merged(saved, Path(scratch), dtype)
+        written = write_merged(saved, Path(scratch), dtype or "float16", may_stay_quantized=not dtype)
         converted = Path(scratch, FILE)
         log.info("converting with %s", tools.converter)
-        tools.convert(Path(scratch), converted, dtype, saved.recipe.output.name)
+        tools.convert(Path(scratch), converted, dtype or "float16", saved.recipe.output.name)
         error = _compare(saved, tools, converted, written, written.error + HALF_PRECISION)
         if quantize:
             tools.quantize(converted, folder / FILE, quantize)

@@ -1,29 +1,30 @@
-"""A transformers model with the adapter folded in. The sum is taken in float32, on the CPU, and rounded once."""
+"""The source's folder, with the trained tensors changed. An adapter is added in float32, and the sum rounded once."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from peft import PeftModel
-from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from peft.utils import TrainableTokensWrapper
+from torch import Tensor
 
-from areno import compat
-from areno.engine import auto_class
+from areno.engine.wrappers import path_of
 from areno.export import ExportError
-from areno.export.fidelity import check_tokenizer, distance, logits, probe, require_close
-from areno.layers.fp8 import Fp8Linear
+from areno.export.fidelity import check_tokenizer, distance, probe, require_close
+from areno.export.streamed import Streamed
+from areno.export.trained import Edited, all_weights_of, base_of
 from areno.models.adapters import load_adapter
-from areno.models.load import load_run
+from areno.models.folder.companions import write_companions
+from areno.models.folder.rewrite import Rewrite
+from areno.models.load import load_config
 from areno.models.saved import SavedModel
+from areno.recipe.schema import Model
 
 log = logging.getLogger(__name__)
-
-SHARD_SIZE = "5GB"
-
-ROUNDING = {"nf4": 0.02, "fp8": 0.2}
-"""A quantized layer also rounds its input, which no merged model does: to bfloat16 at worst, and to FP8."""
 
 
 class Written(NamedTuple):
@@ -33,89 +34,80 @@ class Written(NamedTuple):
     """The written model's distance from them."""
 
 
-def write_merged(saved: SavedModel, folder: Path, dtype: str) -> Written:
+def write_merged(saved: SavedModel, folder: Path, dtype: str, *, may_stay_quantized: bool) -> Written:
+    """With `may_stay_quantized`, a quantized checkpoint stays so if none of its quantized weights changed."""
     _, ids = probe(saved)
-    model, trained, untuned = _merged(saved, ids)
-    stored = _round(model, getattr(torch, dtype))
-    rounded = logits(model, ids)
-    if not rounded.isfinite().all():
-        raise ExportError(f"the weights do not fit {dtype}. Use --dtype bfloat16 or float32")
-    error = distance(rounded, trained)
-    if dtype != "float32" and untuned is not None and error > distance(untuned, trained) / 2:
-        log.warning("rounding to %s moves the logits about as far as training did. --dtype float32 would not", dtype)
+    with _merged(saved, ids, folder) as (merged, trained, base):
+        rewrite = _rewrite(merged, getattr(torch, dtype), may_stay_quantized)
+        rounded = trained if dtype == "float32" else replace(merged, read=rewrite.read).streamed().logits(ids)
+        if not rounded.isfinite().all():
+            raise ExportError(f"the weights do not fit {dtype}. Use --dtype bfloat16 or float32")
+        error = distance(rounded, trained)
+        if base and dtype != "float32" and error > distance(base.streamed().logits(ids), trained) / 2:
+            log.warning(
+                "rounding to %s moves the logits about as far as training did. --dtype float32 would not", dtype
+            )
 
-    for weight in stored:
-        weight.data = weight.data.to(getattr(torch, dtype))
-    _set_stop_tokens(model, saved)
-    model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
-    saved.encoder.tokenizer.save_pretrained(folder)
-    model_class, trust = auto_class(model.config), saved.recipe.model.trust_remote_code
-    del model, stored
-
-    reloaded = model_class.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust)
-    require_close(logits(reloaded, ids), rounded, "saving and loading")
+        options = {"keeps_quantized": rewrite.keeps_quantized}
+        write_companions(folder, merged.source, merged.config, saved.encoder, rewrite.dtype, **options)
+        rewrite.write(folder)
+    found = _read_back(folder, merged).logits(ids)
+    require_close(found, rounded, "saving and loading")
     check_tokenizer(saved, folder)
-    return Written(trained, error)
+    return Written(trained, distance(found, trained))
 
 
-def _merged(saved: SavedModel, ids: list[int]) -> tuple[Any, Tensor, Tensor | None]:
-    """The merged model, the trained model's logits, and those without its adapter if it has one."""
+@contextmanager
+def _merged(saved: SavedModel, ids: list[int], scratch: Path) -> Iterator[tuple[Edited, Tensor, Edited | None]]:
+    """The merged model, the trained model's logits, and the model under its adapter if it has one."""
     assert saved.run
-    model = load_run(saved.run, dtype=torch.float32, device="cpu")
-    trained = logits(model, ids)
-    if not isinstance(model, PeftModel):
-        return model, trained, None
-
-    if (quantize := saved.recipe.model.quantize) != "none":
-        # The adapter learnt to go with the rounded weights, so it is added to those and not to the original ones.
-        model = load_adapter(_dequantized(model.unload()), saved.run.final).eval()
-        require_close(logits(model, ids), trained, f"dequantizing {quantize}", ROUNDING[quantize])
-    adapted = logits(model, ids)
-    with model.disable_adapter():
-        untuned = logits(model, ids)
-    _untie_if_adapted(model)
-    model = model.merge_and_unload()
-    require_close(logits(model, ids), adapted, "merging the adapter")
-    return model, trained, untuned
+    if not saved.recipe.lora:
+        result = all_weights_of(saved)
+        yield result, result.streamed().logits(ids), None
+        return
+    with base_of(saved, scratch) as base:
+        tuned = base.streamed()
+        load_adapter(tuned.model, saved.run.final)
+        trained, adapted = tuned.logits(ids), tuned.adapted()
+        merged = _untied(base.with_values(adapted, lambda name: tuned.merged(name, adapted[name])), tuned)
+        require_close(merged.streamed().logits(ids), trained, "merging the adapter")
+        yield merged, trained, base
 
 
-def _dequantized(model: Any) -> Any:
-    if getattr(model, "is_quantized", False):
-        model.dequantize(dtype=torch.float32)
-    for path, layer in list(model.named_modules()):
-        if isinstance(layer, Fp8Linear):
-            dense = nn.Linear(layer.in_features, layer.out_features, device="meta")
-            dense.weight, dense.bias = nn.Parameter(layer.weight.float() * layer.scales), layer.bias
-            model.set_submodule(path, dense)
-    return model
-
-
-def _untie_if_adapted(model: Any) -> None:
+def _untied(merged: Edited, tuned: Streamed) -> Edited:
     """An adapter on the head or on the embeddings makes them differ, and one tensor can no longer hold both."""
-    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-    embeddings, head = (table.get_base_layer() if isinstance(table, LoraLayer) else table for table in tables)
-    if any(isinstance(table, LoraLayer) for table in tables) and head.weight is embeddings.weight:
-        head.weight = nn.Parameter(head.weight.detach().clone())
-        for config in (model.config, model.config.get_text_config()):
-            config.tie_word_embeddings = False
-        model.get_base_model().all_tied_weights_keys = {}
+    model = merged.weights.model
+    tables = [path_of(model, table) for table in (model.get_input_embeddings(), model.get_output_embeddings())]
+    kinds = {type(tuned.model.get_submodule(path)) for path in tables}
+    plain = {type(model.get_submodule(path)) for path in tables}
+    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+        return merged
+    if kinds in (plain, {TrainableTokensWrapper}):  # PEFT trains the same rows in both
+        return replace(merged, changed=merged.changed.difference(merged.weights.tied))
+    config = deepcopy(merged.config)
+    for part in (config, config.get_text_config()):
+        part.tie_word_embeddings = False
+    return replace(merged, config=config, changed=merged.changed | {f"{path}.weight" for path in tables})
 
 
-@torch.no_grad()
-def _round(model: Any, dtype: torch.dtype) -> list[nn.Parameter]:
-    """Rounds to values that `dtype` holds, but for the weights that the model keeps in float32. Gives the others."""
-    kept = compat.kept_in_float32(model)
-    weights = [weight for name, weight in model.named_parameters() if not any(part in name for part in kept)]
-    for weight in weights:
-        weight.copy_(weight.to(dtype))
-    return weights
+def _rewrite(merged: Edited, dtype: torch.dtype, may_stay_quantized: bool) -> Rewrite:
+    weights = merged.weights
+    quantized = weights.tensors.quantized.keys()
+    groups = (weights.group_of[name] for name in merged.changed if name in weights.group_of)
+    stays = may_stay_quantized and all(quantized.isdisjoint(group.stored) for group in groups)
+    if weights.tensors.format and not stays:
+        log.info("the %s weights are written in %s", weights.tensors.format.name, str(dtype).removeprefix("torch."))
+    return Rewrite(weights, merged.changed, merged.read, dtype, keeps_quantized=stays and bool(quantized))
 
 
-def _set_stop_tokens(model: Any, saved: SavedModel) -> None:
-    """A base model stops only at the end of a text. The tuned one has learnt to end its turn."""
-    settings = model.generation_config
-    before = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-    stops = dict.fromkeys([*saved.encoder.stop_ids, *before])
-    settings.eos_token_id = [token for token in stops if token is not None]
-    settings.pad_token_id = saved.encoder.pad_id
-    compat.keep_as_set(settings)
+def _read_back(folder: Path, merged: Edited) -> Streamed:
+    """From the folder alone, in its published class. It may have no unused tensor but those that the source has."""
+    written = Model(name=str(folder), trust_remote_code=merged.source.trust_remote_code)
+    found = Edited.open(written, load_config(written))
+    unused = {*found.weights.unused} - {*merged.weights.unused}
+    for names, fault in ((found.weights.missing, "finds no value for"), (unused, "has no place for")):
+        if names:
+            raise ExportError(
+                f"{type(found.weights.model).__name__} {fault} {len(names)} tensors, such as {min(names)}"
+            )
+    return found.streamed()

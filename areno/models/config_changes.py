@@ -1,12 +1,9 @@
 """Whether a model can be built with the values in `model.config`, found out before any weight is read."""
 
-from copy import deepcopy
 from typing import Any
 
-import torch
-
-from areno.engine import auto_class
 from areno.errors import InputError
+from areno.models.folder.weights import skeleton
 from areno.recipe.schema import Model
 
 
@@ -28,8 +25,7 @@ def check_changes(settings: Model, changed: Any, published: Any | None) -> None:
 
 
 def _shapes(config: Any, settings: Model) -> dict[str, list[int]]:
-    with torch.device("meta"):
-        model = auto_class(config).from_config(deepcopy(config), trust_remote_code=settings.trust_remote_code)
+    model = skeleton(config, settings.trust_remote_code)
     return {name: list(weight.shape) for name, weight in model.named_parameters()}
 
 

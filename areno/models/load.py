@@ -4,7 +4,6 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,12 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from areno.compat import keep_four_bit_trainable
-from areno.data import load_tokenizer
+from areno.data import as_trained, load_tokenizer
 from areno.engine import auto_class
 from areno.engine.registry import unwrapped
 from areno.engine.wrappers import set_towers_aside
@@ -24,8 +24,13 @@ from areno.errors import InputError
 from areno.models import added_streams
 from areno.models.adapters import ADAPTER_WEIGHTS, add_lora, load_adapter
 from areno.models.config_changes import check_changes
+from areno.models.folder.companions import stop_tokens
+from areno.models.folder.quantized import drop_quantization, format_of, quantization_of
+from areno.models.folder.source import pinned, weight_files
+from areno.models.folder.tensors import Tensors
+from areno.models.folder.weights import skeleton
 from areno.models.precision import chosen_dtype, default_device
-from areno.models.quantize import quantize_fp8
+from areno.models.quantize import is_dequantized, nf4_config, quantize_fp8
 from areno.models.targets import ends_in, target_names
 from areno.models.untrained import untrained_tokens
 from areno.recipe import Recipe
@@ -45,28 +50,42 @@ def load_run(
     """See `areno.load`."""
     folder = RunFolder.open(run)
     recipe, record = folder.recipe, folder.record
-    if tuned and not folder.final.is_dir():
-        raise InputError(f"{folder.path} has not finished. Go on with `areno train {folder.path}/recipe.yaml --resume`")
+    if tuned:
+        require_result(folder)
     place = torch.device(device or default_device())
     dtype = dtype or chosen_dtype(recipe.model, place)
 
-    recipe.model.revision = record["model_revision"] or recipe.model.revision
+    recipe.model, tokenizer = pinned(recipe.model, record["model_revision"]), run_tokenizer(folder)
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
         if tuned and not recipe.lora:
             saved = Model(name=str(folder.final), trust_remote_code=recipe.model.trust_remote_code)
             model = _pretrained(saved, load_config(saved), dtype, place)
         else:
-            # Random weights come out the same only where they were first drawn.
-            home = torch.device(record["drawn_on"] or place)
-            if home.type == "cuda" and not torch.cuda.is_available():
-                raise InputError(f"{folder.path} started from random weights, which only a GPU can draw again")
-            model = base_model(recipe, run_tokenizer(folder), dtype, home).to(place)
+            model = starting_model(recipe, record, tokenizer, dtype, place)
             if adapter := str(folder.final) if tuned else recipe.model.adapter:
                 model = with_adapter(model, adapter)
         model.requires_grad_(False)
         _complete(model, recipe, str(folder.final) if tuned else None)
     stop_router_loss(model)
+    if tuned:
+        settings, encoder = unwrapped(model).generation_config, as_trained(tokenizer, recipe, record["data"])
+        vars(settings).update(stop_tokens(settings.eos_token_id, encoder))
     return model.eval()
+
+
+def require_result(folder: RunFolder) -> None:
+    if not folder.final.is_dir():
+        raise InputError(f"{folder.path} has not finished. Go on with `areno train {folder.path}/recipe.yaml --resume`")
+
+
+def starting_model(
+    recipe: Recipe, record: dict[str, Any], tokenizer: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """`base_model` for a run that has started. Random weights come out the same only where they were first drawn."""
+    home = torch.device(record["drawn_on"] or device)
+    if home.type == "cuda" and not torch.cuda.is_available():
+        raise InputError(f"{recipe.output} started from random weights, which only a GPU can draw again")
+    return base_model(recipe, tokenizer, dtype, home).to(device)
 
 
 def trainable_model(
@@ -76,6 +95,8 @@ def trainable_model(
 
     `written` are special tokens that it has to learn to write. Under LoRA, those that it never has get trainable rows.
     """
+    if recipe.model.init == "pretrained":
+        format_of(load_config(recipe.model), recipe.model.name)  # which refuses one that could never be exported
     model = base_model(recipe, tokenizer, dtype if recipe.lora else torch.float32, device)
     untrained = untrained_tokens(model, written) if recipe.lora else []
     if recipe.model.adapter:
@@ -99,7 +120,8 @@ def base_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch
     """The model without adapters. It is the same each time, because whatever is new in it is drawn from the seed."""
     settings, config = recipe.model, load_config(recipe.model)
     torch.manual_seed(recipe.train.seed)
-    model = (_random if settings.init == "random" else _pretrained)(settings, config, dtype, device)
+    load = _random if settings.init == "random" else _dequantized if is_dequantized(recipe, config) else _pretrained
+    model = load(settings, config, dtype, device)
     keep_four_bit_trainable(model)
     _fit_vocabulary(model, settings, len(tokenizer))
     return model
@@ -116,7 +138,7 @@ def with_adapter(model: Any, adapter: str, *, trainable: bool = False) -> Any:
     folder = Path(adapter)
     if folder.is_dir() and not (folder / ADAPTER_WEIGHTS).is_file():  # PEFT would fall back to a pickle
         raise InputError(f"model.adapter: {adapter} has no {ADAPTER_WEIGHTS}. Give a run's final/, or a PEFT adapter")
-    with _reading("model.adapter", adapter):
+    with reading("model.adapter", adapter):
         if not folder.is_dir():
             folder = Path(snapshot_download(adapter, allow_patterns=["adapter_config.json", ADAPTER_WEIGHTS]))
         return load_adapter(model, folder, trainable=trainable)
@@ -154,9 +176,9 @@ def _config(settings: Model, changes: dict[str, Any]) -> Any:
     if settings.init == "random" and (model_type := changes.pop("model_type", None)):
         if str(model_type) not in CONFIG_MAPPING:
             raise InputError(f"model.config.model_type: transformers has no model type {model_type!r}")
-        with _reading("model.config", model_type):
+        with reading("model.config", model_type):
             return AutoConfig.for_model(model_type, **changes)
-    with _reading("model", settings.name):
+    with reading("model", settings.name):
         config, unknown = AutoConfig.from_pretrained(
             settings.name, **_source(settings), return_unused_kwargs=True, **changes
         )
@@ -166,58 +188,75 @@ def _config(settings: Model, changes: dict[str, Any]) -> Any:
 
 
 def _pretrained(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    with _reading("model", settings.name):
-        model, report = auto_class(config).from_pretrained(
-            settings.name,
-            config=config,
-            dtype=dtype,
-            device_map={"": device},
-            quantization_config=_nf4(dtype) if settings.quantize == "nf4" else None,
-            use_safetensors=True,  # no pickle is ever loaded
-            output_loading_info=True,
-            **_source(settings),
-        )
-    if missing := sorted(report["missing_keys"]):
-        log.warning("%s lacks %d weights, such as %s. They start at random", settings.name, len(missing), missing[0])
+    if (stored := quantization_of(config)).get("load_in_4bit"):
+        config.quantization_config = stored | {"bnb_4bit_compute_dtype": dtype}
+    with reading("model", settings.name):
+        # No pickle is ever loaded.
+        options = {"use_safetensors": True, **_source(settings)}
+        return _loaded(auto_class(config), settings.name, settings, config, dtype, device, **options)
+
+
+def _dequantized(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """transformers' own layers for FP8 and MXFP4 have no backward pass, and no quantized weight can be trained."""
+    with reading("model", settings.name):
+        tensors = Tensors(weight_files(settings), format_of(config, settings.name))
+        assert tensors.format
+        log.info("the %s weights are dequantized to %s", tensors.format.name, str(dtype).removeprefix("torch."))
+        drop_quantization(config)
+        model_class, state = type(skeleton(config, settings.trust_remote_code)), tensors.read(tensors.names, dtype)
+        model = _loaded(model_class, None, settings, config, dtype, device, state_dict=state)
+    model.name_or_path = model.config.name_or_path = settings.name
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(settings.name, revision=settings.revision)
     return model
 
 
 def _random(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     # The draws depend on their dtype, so that is fixed. On a GPU it is the one in which a large model fits.
     drawn_in = torch.bfloat16 if device.type == "cuda" else torch.float32
+    drop_quantization(config)
     with device:
         model = auto_class(config).from_config(config, dtype=drawn_in, trust_remote_code=settings.trust_remote_code)
     if settings.quantize == "nf4":  # transformers quantizes only while it loads
-        return type(model).from_pretrained(
-            None,
-            config=config,
-            state_dict=model.cpu().state_dict(),
-            dtype=dtype,
-            device_map={"": device},
-            quantization_config=_nf4(dtype),
-        )
+        return _loaded(type(model), None, settings, config, dtype, device, state_dict=model.cpu().state_dict())
     for weight in model.parameters():  # not `model.to`, which would also round the rotary frequencies
         weight.data = weight.data.to(dtype)
     return model
 
 
-def _nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
-    if find_spec("bitsandbytes") is None:
-        raise InputError("model.quantize: nf4 needs bitsandbytes. Run `pip install bitsandbytes`")
-    logging.getLogger("bitsandbytes").setLevel(logging.NOTSET)  # its warnings concern this run
-    return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+def _loaded(
+    model_class: Any, name: str | None, settings: Model, config: Any, dtype: torch.dtype, device: Any, **options: Any
+) -> Any:
+    if settings.quantize == "nf4" and not quantization_of(config):
+        options["quantization_config"] = nf4_config(dtype)
+    model, report = model_class.from_pretrained(
+        name, config=config, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
     )
+    if missing := sorted(report["missing_keys"]):
+        log.warning("%s lacks %d weights, such as %s. They start at random", settings.name, len(missing), missing[0])
+    return model
+
+
+def vocabulary_size(known: int, settings: Model, tokens: int) -> int:
+    """The rows that a model with `known` of them needs, for a tokenizer with so many tokens."""
+    return tokens if tokens > known and tokens != _own_vocabulary(settings) else known
+
+
+def grown(table: Tensor, rows: int) -> Tensor:
+    """A new token starts as the mean of the old ones, which leaves the model's predictions nearly as they were."""
+    start = table.mean(0, dtype=torch.float32).to(table.dtype) if table.ndim > 1 else table.new_zeros(())
+    return torch.cat([table, start.expand(rows - len(table), *table.shape[1:])])
 
 
 @torch.no_grad()
-def _fit_vocabulary(model: Any, settings: Model, size: int) -> None:
-    """A new token starts as the mean of the old ones, which leaves the model's predictions nearly as they were."""
+def _fit_vocabulary(model: Any, settings: Model, tokens: int) -> None:
     known = model.get_input_embeddings().weight.shape[0]
-    if size > known and size != _own_vocabulary(settings):
-        model.resize_token_embeddings(size, mean_resizing=False)
-        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-            table.weight[known:] = table.weight[:known].mean(0, dtype=torch.float32)
+    if (rows := vocabulary_size(known, settings, tokens)) > known:
+        shapes = {name: weight.shape for name, weight in model.named_parameters()}
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        for name, table in model.named_parameters():  # Gemma 4 has a third one, of embeddings for each layer
+            if table.shape != shapes.get(name):
+                table.copy_(grown(table[:known], rows))
 
 
 def _own_vocabulary(settings: Model) -> int | None:
@@ -267,14 +306,14 @@ def _source(settings: Model) -> dict[str, Any]:
 
 
 @contextmanager
-def _reading(key: str, name: str) -> Iterator[None]:
+def reading(key: str, name: str) -> Iterator[None]:
     """A model that is missing, gated or damaged is the user's to mend."""
     try:
         with quiet_transformers():
             yield
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
         raise InputError(f"{key}: cannot load {name}: {error}") from error
 
 

@@ -73,7 +73,8 @@ def _projections(model: Any) -> list[str]:
     head = model.get_output_embeddings()
 
     def is_linear(layer: nn.Module) -> bool:
-        return type(layer).forward in (nn.Linear.forward, Conv1D.forward) or type(layer).__name__ == "Linear4bit"
+        kind = type(layer)
+        return kind.forward in (nn.Linear.forward, Conv1D.forward) or kind.__name__ in ("Linear4bit", "Linear8bitLt")
 
     return [path for path, layer in adaptable_layers(model).items() if is_linear(layer) and layer is not head]
 

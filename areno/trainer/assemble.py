@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from areno import compat
 from areno.data.batch import collate
 from areno.engine import packing_leak, patch, set_checkpointing
 from areno.engine.registry import unwrapped
@@ -14,7 +13,8 @@ from areno.engine.wrappers import towers_aside
 from areno.errors import InputError
 from areno.models.adapters import check_adapters
 from areno.models.context import check_context
-from areno.models.load import trainable_model
+from areno.models.folder.source import commit_of, pinned
+from areno.models.load import reading, trainable_model
 from areno.models.precision import chosen_dtype
 from areno.objectives.objective import Objective
 from areno.recipe import Recipe, method_of
@@ -46,9 +46,9 @@ def assemble(
         raise InputError(f"train.parallel: fsdp cannot shard {recipe.model.quantize} weights. Use ddp, or no quantize")
     dtype = chosen_dtype(recipe.model, device)
     home = torch.device("cpu") if sharded else device  # a model to be sharded need not fit on one device
-    if earlier and earlier["model_revision"]:  # a branch on the hub may have moved since
-        pinned = recipe.model.model_copy(update={"revision": earlier["model_revision"]})
-        recipe = recipe.model_copy(update={"model": pinned})
+    with reading("model", recipe.model.name):
+        commit = (earlier and earlier["model_revision"]) or commit_of(recipe.model)
+    recipe = recipe.model_copy(update={"model": pinned(recipe.model, commit)})
     # A run of areno 0.1.0 trained no such rows, and its checkpoints have none.
     written = earlier.get("added_targets", []) if earlier else schedule.data.added_targets
     model = trainable_model(recipe, tokenizer, dtype, home, written)
@@ -59,11 +59,11 @@ def assemble(
         "processes": devices.count,
         "dtype": str(dtype).removeprefix("torch."),
         "model_class": type(unwrapped(model)).__name__,
-        "model_revision": compat.commit_of(model.config),
+        "model_revision": commit,
         "drawn_on": home.type if recipe.model.init == "random" else None,
         "added_targets": written,
         "frozen_hash": frozen_hash(model),
-        "origin": origin_of(recipe.model, compat.commit_of(model.config)),
+        "origin": origin_of(recipe.model, commit),
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
     }

@@ -15,15 +15,17 @@ from areno.engine.wrappers import set_towers_aside, towers
 from areno.models.adapters import add_lora
 from areno.models.added_streams import add_streams
 from areno.models.context import check_context
+from areno.models.folder.quantized import format_of
 from areno.models.load import load_config
 from areno.models.precision import chosen_dtype
+from areno.models.quantize import is_dequantized
 from areno.recipe import Recipe, method_of
 from areno.trainer.optim import OPTIMIZERS
 
 MOST_TOKENS = {"cuda": 8192, "cpu": 1024}
 """Beyond these, a larger micro-batch is no faster."""
 
-_QUANTIZED_BYTES = {"nf4": 0.516, "fp8": 1.0}  # per weight, scales included
+_QUANTIZED_BYTES = {"nf4": 0.516, "fp8": 1.0, "bnb-4bit": 0.516, "bnb-8bit": 1.0}  # per weight, scales included
 _TRAINED_BYTES = 8  # a float32 weight and its gradient
 # What a layer keeps for the backward pass, as measured multiples of its projections' outputs.
 _FUSED_SHARE, _STOCK_SHARE = 1.4, 2.1
@@ -73,6 +75,8 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokens, longest_row = _micro_batch(recipe, rows, device)
     dtype, config = chosen_dtype(recipe.model, device), load_config(recipe.model)
+    stored = format_of(config, recipe.model.name) if recipe.model.init == "pretrained" else None
+    quantize = stored.name if stored and not is_dequantized(recipe, config) else recipe.model.quantize
     with torch.device("meta"):
         model = auto_class(config).from_config(config, trust_remote_code=recipe.model.trust_remote_code)
         parameters = model.num_parameters() - sum(w.numel() for t in towers(model).values() for w in t.parameters())
@@ -88,7 +92,7 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
     if not recipe.lora:
         weights = 0.0 if dtype == torch.float32 else parameters * dtype.itemsize  # the copies that autocast makes
     else:
-        saving = dtype.itemsize - _QUANTIZED_BYTES.get(recipe.model.quantize, dtype.itemsize)
+        saving = dtype.itemsize - _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
         weights = parameters * dtype.itemsize - quantizable * saving
 
     embeddings = model.get_input_embeddings().weight

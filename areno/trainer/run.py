@@ -28,7 +28,7 @@ from areno.runs.versions import LIBRARIES, installed
 from areno.trainer.assemble import assemble
 from areno.trainer.checkpoints import Checkpoints, restore
 from areno.trainer.distributed.devices import Devices
-from areno.trainer.final import save_result
+from areno.trainer.final import prove_saving, save_result
 from areno.trainer.held_out import evaluate
 from areno.trainer.logging.best import Best, Patience
 from areno.trainer.logging.journal import Journal
@@ -116,6 +116,7 @@ class _Run:
             "data": data.summary,
             "recipe": recipe.model_dump(mode="json"),
         }
+        devices.on_main(lambda: prove_saving(self.learner, recipe, facts))
         self.record = RunRecord(self.folder, self.learner, facts, earlier or {}, began)
 
     def execute(self) -> None:

@@ -1,6 +1,11 @@
+import json
+import re
+from collections import Counter
+
 from transformers import GPT2Config, LlamaConfig, T5Config
 
 from tests.cli.shell import areno
+from tests.export.published import publish, train
 
 
 def test_it_lists_what_is_fused_from_the_config_alone(tmp_path):
@@ -28,3 +33,14 @@ def test_what_is_no_language_model_is_the_users_mistake(tmp_path):
     status, _, err = areno("inspect", tmp_path)
     assert status == 2
     assert "no causal language model of type t5" in err
+
+
+def test_it_shows_the_path_that_a_wrapper_then_trains_on(tmp_path):
+    run = train(publish(tmp_path / "model", "qwen3_5").parent)
+    record = json.loads((run / "run.json").read_text())
+    status, out, _ = areno("inspect", tmp_path / "model")
+    assert status == 0 and out.startswith(record["model_class"])
+    shown = {role: int(count) for count, role in re.findall(r"^fused +(\d+) x (.*)", out, re.MULTILINE)}
+    assert shown == Counter(record["patch"]["patched"].values())
+    assert "rows: packed\n" in out and record["plan"]["packing"]
+    assert "model.visual stays frozen" in out and "Conv3d" not in out

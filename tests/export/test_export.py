@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import areno
-from areno.export import merged
+from areno.data.display import printable
+from areno.models.folder import rewrite
 from tests import tiny
 from tests.cli.shell import areno as shell
 
@@ -80,7 +81,7 @@ def test_an_adapter_is_merged_into_the_quantized_weights_that_it_was_trained_on(
 
 
 def test_half_precision_is_the_float32_sum_rounded_once_and_large_models_are_sharded(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(merged, "SHARD_SIZE", "30KB")
+    monkeypatch.setattr(rewrite, "SHARD_BYTES", 30_000)
     assert shell("export", run, "--to", tmp_path, "--dtype", "bfloat16").status == 0
 
     name = "model.layers.1.mlp.up_proj"
@@ -126,7 +127,7 @@ def test_the_cards_example_answers_as_chat_does(run, tmp_path, monkeypatch, caps
 
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("=128", "=8"), {})
-    answer = capsys.readouterr().out
+    answer = printable(capsys.readouterr().out)
     assert answer == shell("chat", run, "--prompt", "Hello", "--max-new-tokens", 8).out
     assert answer == shell("chat", tmp_path, "--prompt", "Hello", "--max-new-tokens", 8).out
 
