@@ -3,6 +3,7 @@
 merged    the source's folder with the trained tensors changed (trained, streamed, fidelity, card)
 adapter   a PEFT adapter
 gguf      the merged model for llama.cpp and Ollama (llama_cpp, modelfile)
+hub       publishing any of them
 """
 
 import logging
@@ -28,13 +29,16 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     quantize: str | None = None,
     llama_cpp: Path | None = None,
-) -> None:
-    """Writes the folder `to`, whole or not at all.
+    push: str | None = None,
+    public: bool = False,
+) -> str | None:
+    """Writes the folder `to`, whole or not at all. Gives its address on the hub, if it is pushed.
 
     Args:
         dtype: Of the stored weights. The default is the one that the run computed in, and float16 for gguf.
         quantize: For gguf, a type that llama-quantize knows, such as Q4_K_M.
         llama_cpp: For gguf, where llama.cpp's tools are, if not on PATH.
+        push: A new or empty repository on the hub to upload the folder to. It is private unless `public`.
     """
     folder, target = RunFolder.open(run), Path(to).resolve()
     _check_form(folder, form)
@@ -42,12 +46,15 @@ def export(
         raise InputError("--quantize and --llama-cpp belong to --format gguf")
     if form == "adapter" and dtype:
         raise InputError("an adapter is always stored in float32; leave out --dtype")
+    if public and not push:
+        raise InputError("--public belongs to --push")
     _check_target(target)
 
     from areno.export.llama_cpp import LlamaCpp
 
     tools = LlamaCpp.find(llama_cpp, quantize) if form == "gguf" else None  # before the slow imports
 
+    from areno.export import hub
     from areno.export.adapter import write_adapter
     from areno.export.card import write_card
     from areno.export.gguf import write_gguf
@@ -57,6 +64,9 @@ def export(
 
     require_result(folder)
     saved = SavedModel(folder.recipe, folder)
+    repository = hub.reserve(push, public=public) if push else None
+    if push and form == "adapter" and Path(folder.recipe.model.name).is_absolute():
+        log.warning("the adapter names its base by a path on this machine, so it loads nowhere else as it is")
     with atomic.writing(target) as draft, quiet_transformers():
         draft.mkdir()
         if tools:
@@ -65,9 +75,10 @@ def export(
             error = write_merged(saved, draft, dtype or folder.record["dtype"], may_stay_quantized=not dtype).error
         else:
             error = write_adapter(saved, draft)
-        write_card(folder, draft, form, target.name)
+        write_card(folder, draft, form, repository or target.name)
     if error is not None:
         log.info("read back: its logits differ from the trained model's by %.1e of their spread", error)
+    return hub.upload(target, repository) if repository else None
 
 
 def _check_form(run: RunFolder, form: str) -> None:
