@@ -20,6 +20,7 @@ COMMANDS = [
     "check",
     "inspect",
     "train",
+    "sweep",
     "report",
     "eval",
     "chat",

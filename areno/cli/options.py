@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+RecipeFile = Annotated[str, typer.Argument(help="A YAML file, or the name of a bundled recipe.")]
 RunOrModel = Annotated[
     str, typer.Argument(help="A run folder, its best/ or one of its checkpoints; or a model's folder or hub id.")
 ]

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from areno.cli.options import Devices
+from areno.cli.options import Devices, RecipeFile
 from areno.errors import InputError
 from areno.notices import speaks, tell
 
 
 def train(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, or the name of a bundled recipe.")],
+    recipe: RecipeFile,
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as train.lr=1e-4.")
     ] = None,
@@ -24,13 +24,15 @@ def train(
     from areno.errors import RunStoppedError
     from areno.recipe import load_recipe
     from areno.trainer.distributed.launch import follow_launcher, launch
+    from areno.trainer.stopping import stop_requests
 
     checked = load_recipe(recipe, overrides or [])
     if devices > 1:
         if "WORLD_SIZE" in os.environ:
             raise InputError("--devices starts the processes itself. Leave it out under torchrun or accelerate launch")
         flags = ["--resume"] * resume + ["--overwrite"] * overwrite
-        raise typer.Exit(launch(devices, ["train", *flags, "--", recipe, *(overrides or [])]))
+        with stop_requests() as signals:
+            raise typer.Exit(launch(devices, ["train", *flags, "--", recipe, *(overrides or [])], signals))
 
     follow_launcher()
     try:

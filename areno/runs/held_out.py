@@ -1,6 +1,7 @@
 """A run's held-out rows, by source. The run keeps their tokens, so they stay the same whatever becomes of the data."""
 
 import gzip
+import hashlib
 import json
 import os
 import zlib
@@ -52,6 +53,12 @@ def saved_held_out(run: Path) -> HeldOut:
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise InputError(f"{run / FILE} is damaged. Name the rows to score with --data") from error
     return held_out
+
+
+def digest_of_held_out(run: Path) -> str:
+    """Equal for runs that are scored on the same tokens."""
+    sequences = (sequence for rows in saved_held_out(run).values() for row in rows for sequence in row.sequences)
+    return hashlib.sha256(b"".join(own.ids.tobytes() + own.trained.tobytes() for own in sequences)).hexdigest()
 
 
 def _plain(value: TokenSequence) -> dict[str, Any]:

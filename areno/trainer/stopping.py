@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+LAUNCHED = "ARENO_LAUNCHED"
+"""The variable that is set in a process which areno has started."""
+
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
@@ -16,7 +19,8 @@ def stop_requests() -> Iterator[list[int]]:
     def hold(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
-        if number == signal.SIGINT and "RANK" not in os.environ:  # not `print`, which this may have interrupted
+        if number == signal.SIGINT and not {"RANK", LAUNCHED} & os.environ.keys():
+            # Not with `print`, which the signal may have interrupted.
             os.write(2, b"\nsaving after this step; another Ctrl-C quits without that\n")
         received.append(number)
 

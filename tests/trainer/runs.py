@@ -112,7 +112,6 @@ def _run(arguments, environment, rank, prepare, log):
     os.environ.update(environment)
     if STORE in environment:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-        os.dup2(os.pipe()[0], 0)  # as from a launcher that stays alive
     sys.stdout = sys.stderr = log.open("a", buffering=1)
     if prepare:
         prepare(rank)

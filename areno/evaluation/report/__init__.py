@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from areno.evaluation.report import chart
 from areno.recipe import Recipe
 from areno.runs import atomic
+from areno.runs.best import Criterion
 from areno.runs.folder import RunFolder
 from areno.runs.samples import saved_samples
 
@@ -20,7 +22,8 @@ Curves = dict[str, list[chart.Point]]
 Table = dict[str, list[Any]]
 """A row's label, and its value for each run: None where the run has none."""
 
-_FIRST = {"loss": "Loss", "eval_loss": "Eval loss", "tokens_per_second": "Tokens per second"}
+_FIRST = {"reward": "Reward", "eval_reward": "Eval reward"}
+_FIRST |= {"loss": "Loss", "eval_loss": "Eval loss", "tokens_per_second": "Tokens per second"}
 _LAST = {"lr": "Learning rate", "grad_norm": "Gradient norm"}
 
 
@@ -37,6 +40,7 @@ def write_report(runs: Sequence[Path], to: Path) -> None:
     page = templates.get_template("page.jinja").render(
         names=_names([folder.path for folder in folders]),
         results=_side_by_side([_results(*run) for run in zip(records, recipes, metrics, curves, strict=True)]),
+        completions=[_completions(lines) for lines in metrics],
         charts=_charts(curves),
         frame=chart,
         samples=_samples(folders),
@@ -72,33 +76,53 @@ def _curves(metrics: Sequence[Mapping[str, Any]]) -> Curves:
 
 def _charts(curves: Sequence[Curves]) -> list[chart.Chart]:
     """The usual metrics, around whichever ones the method logged."""
-    logged = {key: key.replace("_", " ").capitalize() for run in curves for key in run if key != "tokens"}
+    logged = {key: _title(key) for run in curves for key in run if key != "tokens"}
     titles = _FIRST | {key: title for key, title in logged.items() if key not in _FIRST | _LAST} | _LAST
     return [chart.plot(title, [run.get(key, []) for run in curves]) for key, title in titles.items() if key in logged]
+
+
+def _title(key: str) -> str:
+    metric, slash, source = key.partition("/")
+    return metric.replace("_", " ").capitalize() + (f" on {source}" if slash else "")
 
 
 def _results(
     record: Mapping[str, Any], recipe: Recipe, metrics: Sequence[Mapping[str, Any]], curves: Curves
 ) -> dict[str, Any]:
+    """What decides between runs comes first."""
     done = max((step for curve in curves.values() for step, _ in curve), default=0)
     values = {key: [value for _, value in curve] for key, curve in curves.items()}
-    results = {
-        "Model": recipe.model.name,
-        "Method": f"{recipe.method_name.upper()}, "
-        + (f"LoRA rank {recipe.lora.rank}" if recipe.lora else "all weights"),
-        "Status": f"{record['status']}, {done:,} of {record['steps']:,} steps",
-    }
-    for key in [key for key in values if key.startswith("eval_")] or values.keys() & {"loss"}:
-        results[key.replace("_", " ").capitalize()] = f"{values[key][0]:.4g} → {values[key][-1]:.4g}"
+    results: dict[str, str | None] = {}
+    if best := Criterion.of(recipe).best(metrics):
+        when = f"at step {best['step']:,}" if best["step"] else "before training"
+        results["Best"] = f"{_title(best['metric'])} {best['value']:.4g}, {when}"
+    if rewards := values.get("reward"):
+        span = len(rewards) // 10 or 1  # one step's reward is mostly noise
+        results["Reward"] = f"{fmean(rewards[:span]):.4g} → {fmean(rewards[-span:]):.4g}"
+    evaluated = [key for key in values if key.startswith("eval_")]
+    if rewards:  # a policy gradient's loss and its other terms say little, and have their curves
+        evaluated = [key for key in evaluated if key.startswith("eval_reward") or key == Criterion.of(recipe).metric]
+    for key in evaluated or values.keys() & (set() if rewards else {"loss"}):
+        results[_title(key)] = f"{values[key][0]:.4g} → {values[key][-1]:.4g}"
+    results["Wall time"] = str(timedelta(seconds=round(record["seconds"]))) if "seconds" in record else None
+    results["Peak memory"] = f"{peak / 2**30:.1f} GiB" if (peak := record.get("peak_memory")) else None
+    results["Status"] = f"{record['status']}, {done:,} of {record['steps']:,} steps"
     if skipped := sum("skipped" in line for line in metrics):
         results["Skipped steps"] = f"{skipped:,}"
+    results["Model"] = recipe.model.name
+    trained = f"LoRA rank {recipe.lora.rank}" if recipe.lora else "all weights"
+    results["Method"] = f"{recipe.method_name.upper()}, {trained}"
     if "tokens_per_second" in values:
         results["Tokens"] = f"{sum(values['tokens']):,}, at a median of {median(values['tokens_per_second']):,.0f}/s"
     if record.get("trainable_parameters"):
         results["Trained parameters"] = f"{record['trainable_parameters']:,} of {record['parameters']:,}"
-    if record.get("peak_memory"):
-        results["Peak memory"] = f"{record['peak_memory'] / 2**30:.1f} GiB"
     return results
+
+
+def _completions(metrics: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The first, the middle and the last of the steps that logged some."""
+    steps = [line for line in metrics if line.get("completions")]
+    return [steps[place] for place in sorted({0, len(steps) // 2, len(steps) - 1})] if steps else []
 
 
 def _data(summary: Mapping[str, Any]) -> dict[str, str]:

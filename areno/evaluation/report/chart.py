@@ -24,11 +24,14 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     averaged: bool
+    start: str
+    """The value at step 0, if that is left out."""
 
 
 def plot(title: str, curves: Sequence[Sequence[Point]]) -> Chart:
     """Lays out curves of (step, value), of which at least one has a point."""
-    thinned = [_thin(curve) for curve in curves]
+    start = _outlying_start(curves)
+    thinned = [_thin([point for point in curve if point[0] or not start]) for curve in curves]
     last_step = max(1, max(step for curve in curves for step, _ in curve))
     values = [value for curve in thinned for _, value in curve]
     levels = _round_numbers(min(values), max(values))
@@ -46,7 +49,15 @@ def plot(title: str, curves: Sequence[Sequence[Point]]) -> Chart:
         x_ticks=[(x(step), _label(step)) for step in steps],
         y_ticks=[(y(level), _label(level)) for level in levels],
         averaged=any(len(curve) > MOST_POINTS for curve in curves),
+        start=" to ".join(dict.fromkeys(f"{value:.4g}" for value in start[:1] + start[-1:])),
     )
+
+
+def _outlying_start(curves: Sequence[Sequence[Point]]) -> list[float]:
+    """The values at step 0, in order, if they would squeeze all later ones into less than half of the height."""
+    first = sorted(value for curve in curves for step, value in curve if not step)
+    later = [value for curve in curves for step, value in curve if step]
+    return first if later and 0 < 2 * (max(later) - min(later)) < max(first + later) - min(first + later) else []
 
 
 def _thin(curve: Sequence[Point]) -> list[Point]:

@@ -1,4 +1,4 @@
-"""`areno train --devices N`: one process per device on this machine. Imports no torch."""
+"""`areno train --devices N` and `areno sweep`: one process per device on this machine. Imports no torch."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from areno.trainer.stopping import stop_requests
+from areno.trainer.stopping import LAUNCHED
 
 STORE = "ARENO_STORE"
 """The variable that names the file in which launched processes find each other, so that no port has to be free."""
@@ -18,17 +18,16 @@ STORE = "ARENO_STORE"
 GRACE_SECONDS = 10
 
 
-def launch(count: int, arguments: Sequence[str]) -> int:
-    """Runs `areno ARGUMENTS` in `count` processes, and gives the exit status of the first that fails."""
-    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count))}
-    if sys.platform == "linux":
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    with tempfile.TemporaryDirectory() as folder, stop_requests() as signals:
-        shared = {STORE: str(Path(folder) / "store"), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+def launch(count: int, arguments: Sequence[str], signals: list[int]) -> int:
+    """Runs `areno ARGUMENTS` in `count` processes, and gives the exit status of the first that fails.
+
+    They are asked to stop once `signals`, from `stop_requests`, has one.
+    """
+    with tempfile.TemporaryDirectory() as folder:
         workers = [
             subprocess.Popen(
                 [sys.executable, "-m", "areno", *arguments],
-                env={**defaults, **os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                env={**_environment(rank, count, Path(folder) / "store"), LAUNCHED: "1"},
                 stdin=subprocess.PIPE,
             )
             for rank in range(count)
@@ -39,6 +38,16 @@ def launch(count: int, arguments: Sequence[str]) -> int:
             for worker in workers:
                 worker.kill()
                 worker.communicate()
+
+
+def _environment(rank: int, count: int, store: Path) -> dict[str, str]:
+    if count == 1:  # it joins no group, and so can try a step again when memory runs out
+        return dict(os.environ)
+    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count))}
+    if sys.platform == "linux":
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    group = {STORE: str(store), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    return {**defaults, **os.environ, **group, "RANK": str(rank), "LOCAL_RANK": str(rank)}
 
 
 def _wait(workers: list[subprocess.Popen[bytes]], signals: list[int]) -> int:
@@ -65,5 +74,5 @@ def follow_launcher() -> None:
         os.read(0, 1)
         os._exit(1)
 
-    if STORE in os.environ:
+    if LAUNCHED in os.environ:
         threading.Thread(target=watch, daemon=True).start()
