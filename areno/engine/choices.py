@@ -1,6 +1,6 @@
 """Lets two forward passes be compared although the model makes discrete choices."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +17,7 @@ class SameChoices(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._picked: deque[tuple[torch.Size, Tensor]] = deque()
+        self._picked: dict[tuple[torch.Size, ...], deque[Tensor]] = defaultdict(deque)
         self._entries = 0
 
     def __enter__(self) -> "SameChoices":
@@ -29,10 +29,10 @@ class SameChoices(TorchFunctionMode):
         if func not in (torch.topk, Tensor.topk) or not args:
             return result
         scores, dim = args[0], args[2] if len(args) > 2 else (kwargs or {}).get("dim", -1)
+        picked = self._picked[scores.shape, result.indices.shape]  # one pass may leave out the calls of an indexer
         if self._entries == 1:
-            self._picked.append((scores.shape, result.indices.clone()))
-        elif self._picked:
-            shape, indices = self._picked.popleft()
-            if (shape, indices.shape) == (scores.shape, result.indices.shape):
-                return torch.return_types.topk((scores.gather(dim, indices), indices))
+            picked.append(result.indices.clone())
+        elif picked:
+            indices = picked.popleft()
+            return torch.return_types.topk((scores.gather(dim, indices), indices))
         return result

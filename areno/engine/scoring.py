@@ -9,6 +9,7 @@ from torch import Tensor
 from areno.engine.registry import plugin_for, unwrapped
 from areno.layers.head import Head, target_entropy, target_logprobs, weighted
 from areno.layers.role import role_of
+from areno.layers.scaled_rope import rope_by_document
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import widen
 from areno.ops.logprobs.reference import IGNORED
@@ -50,13 +51,16 @@ def score(
     if plugin and role_of(root.get_submodule(plugin.head.backbone)):
         inputs = {**inputs, "documents": documents}  # only a fused backbone knows this keyword
 
+    by_document = rope_by_document(root.get_decoder(), inputs, documents)  # also where the backbone is not fused
     if isinstance(head, Head):
-        outputs = head.run_backbone(root, inputs)
+        with by_document:
+            outputs = head.run_backbone(root, inputs)
         hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, predictors)
         logprobs = head.logprobs(root, hidden, targets, needs.summed, needs.temperature)
         entropy = head.in_chunks(target_entropy, root, hidden, targets, needs.temperature) if needs.entropy else None
     else:
-        outputs = model(**inputs, use_cache=False)
+        with by_document:
+            outputs = model(**inputs, use_cache=False)
         logits = widen(outputs.logits.flatten(0, 1).index_select(0, predictors))
         logits = logits if needs.temperature == 1 else logits / needs.temperature
         logprobs = target_logprobs(logits, targets).sum() if needs.summed else target_logprobs(logits, targets)

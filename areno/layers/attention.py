@@ -102,12 +102,18 @@ class RotaryAttention(Attention):
         for option, path in (("sliding_window", self.window), ("softcap", self.softcap)):
             if path is not None:
                 options[option] = attrgetter(path)(module)
-        function = attend if "documents" in kwargs else _stock_function(module)
+        function = self.function(module, hidden_states, tables, kwargs)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         out, weights = function(module, q, k, v, attention_mask, **options, **kwargs)
         if self.gate is not None and (projection := getattr(module, self.gate)) is not None:
             gate = project(hidden_states, projection).unflatten(-1, (out.shape[-2], -1))
         return project(_gated(out, gate), getattr(module, self.output)), weights
+
+    def function(
+        self, module: Any, hidden: Tensor, tables: Tables | None, kwargs: dict[str, Any]
+    ) -> Callable[..., Any]:
+        """The attention function for this call."""
+        return attend if "documents" in kwargs else _stock_function(module)
 
     def heads(self, module: Any, hidden: Tensor, tables: Tables | None, kwargs: dict[str, Any]) -> Heads:
         """Projected, normalised and rotated by the `tables`, if there are any."""

@@ -1,6 +1,7 @@
 """The stack of layers. Its own forward still runs, and is told where the documents of packed rows begin."""
 
 import inspect
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from areno.layers.role import Role, has_cache, role_of, stock
+from areno.layers.scaled_rope import rope_by_document
 from areno.ops.attention.documents import Documents
 
 _TEXT_ARGUMENTS = {
@@ -47,22 +49,30 @@ class Backbone(Role):
             kwargs["attention_mask"] = None
         positions, documents = kwargs.get("position_ids"), kwargs.pop("documents", None)
         if kwargs.get("attention_mask") is not None or has_cache(kwargs) or _wants_attentions(module, kwargs):
-            return stock(module)(**kwargs)
+            return _run(module, kwargs, documents)
         inputs = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         if inputs is None or (documents is None and positions is not None and positions.ndim != 2):
-            return stock(module)(**kwargs)
+            return _run(module, kwargs, documents)
 
         if documents is None and positions is not None:
             documents = Documents.from_positions(positions.expand(inputs.shape[:2]))
         # One cache cannot serve several documents. Looking for borders waits for the GPU, but training never gets here.
         if _wants_cache(module, kwargs) and (documents is None or not documents.seq_idx.any()):
-            return stock(module)(**kwargs)
+            return _run(module, kwargs, documents)
         kwargs.update(use_cache=False, documents=documents, attention_mask=self.mask(inputs))
-        return stock(module)(**kwargs)
+        return _run(module, kwargs, documents)
 
     def mask(self, inputs: Tensor) -> Any:
         """transformers builds no mask when it is given a 4-D one. This one is empty: to use it would be an error."""
         return None if self.needs_masks else torch.empty(len(inputs), 1, 0, 0, device=inputs.device)
+
+
+@dataclass(frozen=True)
+class IndexedBackbone(Backbone):
+    """For a stack that would read even a 4-D mask to prepare its indexers. It gets finished masks, all None."""
+
+    def mask(self, inputs: Tensor) -> Any:
+        return None if self.needs_masks else defaultdict(lambda: None)
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,13 @@ def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
         return kwargs
     names = list(inspect.signature(type(module).forward).parameters)[1:]
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _run(module: Any, kwargs: dict[str, Any], documents: Documents | None) -> Any:
+    if has_cache(kwargs) or kwargs.get("use_cache"):  # the steps that follow a cache take transformers' frequencies
+        return stock(module)(**kwargs)
+    with rope_by_document(module, kwargs, documents):
+        return stock(module)(**kwargs)
 
 
 def _wants_cache(module: Any, kwargs: dict[str, Any]) -> bool:

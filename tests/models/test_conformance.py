@@ -7,6 +7,9 @@ from areno.engine import patch
 from areno.models import conformance
 from tests.ops.accuracy import relative_error
 
+# A language model that has no class of its own is built in its wrapper, which is on the list already.
+FAMILIES = [family for family in conformance.families() if conformance.tiny_config(family).model_type == family]
+
 
 @pytest.fixture(autouse=True)
 def _true_float32(monkeypatch):
@@ -14,7 +17,7 @@ def _true_float32(monkeypatch):
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("model_type", conformance.families())
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_plugin(model_type, check):
     check(model_type)
 
