@@ -212,10 +212,11 @@ def loading_rules(model: Any, stored: list[str]) -> list[tuple[list[str], list[s
 
 
 def peft_misreads_mlps(model_type: str) -> bool:
-    """In two families, PEFT 0.21 takes the dense and shared MLPs, even by their paths, for the routed experts."""
+    """In some families, PEFT 0.21 takes the dense and shared MLPs, even by their paths, for the routed experts."""
     import peft
 
-    return peft.__version__.startswith("0.21.") and model_type in ("qwen3_moe", "qwen3_next")
+    families = ("deepseek_v3", "glm4_moe_lite", "qwen3_moe", "qwen3_next")
+    return peft.__version__.startswith("0.21.") and model_type in families
 
 
 def keep_four_bit_trainable(model: nn.Module) -> None:

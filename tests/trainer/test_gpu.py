@@ -94,14 +94,24 @@ def test_the_pytorch_path_trains_and_resumes_a_run_that_had_graphs(tmp_path, mon
     assert tiny.metrics(graphs) == pytest.approx(expected, rel=3e-3)
 
 
-def test_rope_that_reads_the_length_on_the_host_takes_no_graphs(tmp_path, caplog):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rope_that_depends_on_the_length_takes_graphs(tmp_path, kind):
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 10000.0}
+    if kind == "longrope":  # some rows are longer than its original context, and some shorter
+        rope |= {"original_max_position_embeddings": 24, "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
     tiny.model_folder(tmp_path / "model", rope_parameters=rope, **WIDE)
-    with caplog.at_level("INFO", "areno"):
-        run = train(tmp_path, "run", engine={"cuda_graphs": True})
-    assert "modeling_rope_utils.py" in caplog.text
-    assert not plan(run)["cuda_graphs"]
+    run = train(tmp_path, "run", engine={"cuda_graphs": True})
+    assert plan(run)["cuda_graphs"]
     assert_same_curves(run, train(tmp_path, "stock", engine={"patch": False}), rel=3e-3)
+
+
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "lfm2", "mistral3", "muse_glimmer", "qwen2_5_vl", "qwen4_exp"])
+def test_other_kinds_of_layer_take_graphs(tmp_path, family):
+    tiny_model(family).save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    graphs = train(tmp_path, "graphs")
+    assert plan(graphs)["cuda_graphs"]
+    assert_same_curves(graphs, train(tmp_path, "eager", engine={"cuda_graphs": False}), rel=1e-2)
 
 
 def test_a_capture_that_fails_for_another_reason_is_given_up(tmp_path, monkeypatch):
