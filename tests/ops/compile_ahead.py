@@ -113,7 +113,6 @@ def fp8(dtype):
     tensor = partial(draw, dtype=dtype)
     values, scales = fp8_kernels.quantize_rows(tensor(8, 16384), draw(16384, 1, dtype=torch.float32))
     fp8_kernels.transposed(values)
-    fp8_kernels.dequantize_rows(values, scales, dtype)
     shapes = [(8, 32), (16384, 32), (16, 8192), (8, 8192), (8, 16)]
     gate_backward(values, scales, *(tensor(*shape) for shape in shapes), "silu")
 

@@ -55,6 +55,18 @@ def test_any_number_of_chunks_and_blocks(rows, vocabulary, backend, device, monk
     assert_accurate(ops.linear_logprobs, formula, *case(device, torch.float32, (rows,), vocabulary))
 
 
+@pytest.mark.parametrize("softcap", [None, 90.0])
+def test_bfloat16_logits_far_above_the_targets_and_late_in_the_row(softcap, backend, device):
+    hidden, weight, targets = case(device, torch.bfloat16, (6,), 9000)
+    weight[5000], weight[8500] = 2 * hidden[1:3].sum(0), 5 * hidden[1]  # logits near 64 and 160
+    targets[1], targets[2] = 7, 5000
+    assert_accurate(
+        lambda h: ops.linear_logprobs(h, weight, targets, scale=0.9, softcap=softcap),
+        lambda h: formula(h, weight.to(h), targets, None, 0.9, softcap),
+        hidden,
+    )
+
+
 def test_float16_keeps_the_gradient_of_improbable_tokens(backend, device):
     hidden, weight, targets = case(device, torch.float16, (4,), 5000)
     weight = weight.float().requires_grad_()
@@ -67,10 +79,11 @@ def test_float16_keeps_the_gradient_of_improbable_tokens(backend, device):
     assert relative_error(gradient[faint], truth[faint]) < 0.05
 
 
-def test_the_kernel_gives_nan_for_a_target_outside_the_vocabulary(monkeypatch, device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_kernel_gives_nan_for_a_target_outside_the_vocabulary(dtype, monkeypatch, device):
     monkeypatch.setenv("ARENO_BACKEND", "triton")
-    hidden, weight, _ = case(device, torch.float32, (3,))
-    logprobs = ops.linear_logprobs(hidden, weight, torch.tensor([301, 5, -1], device=device))
+    hidden, weight, _ = case(device, dtype, (3,))
+    logprobs = ops.linear_logprobs(hidden.requires_grad_(), weight, torch.tensor([301, 5, -1], device=device))
     assert logprobs.isnan().tolist() == [True, False, True]
 
 

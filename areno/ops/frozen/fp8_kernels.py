@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import ceil_div, rows_of
-from areno.ops.device import store
 from areno.ops.frozen.fp8_reference import FP8, LARGEST
 from areno.ops.launch import Relaunched
 
@@ -37,14 +36,6 @@ def _quantize_rows(
 
 @Relaunched
 @triton.jit
-def _dequantize_rows(VALUES: tl.tensor, SCALES: tl.tensor, X: tl.tensor, width: int, COLUMNS: tl.constexpr) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    values = tl.load(VALUES + row * width + column, column < width).to(tl.float32)
-    store(X + row * width + column, values * tl.load(SCALES + row), column < width)
-
-
-@Relaunched
-@triton.jit
 def _transpose(X: tl.tensor, Y: tl.tensor, rows: int, columns: int, TILE: tl.constexpr) -> None:
     row = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
@@ -62,12 +53,6 @@ def quantize_rows(x: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
         x, factors, values, scales, *x.shape, x.stride(0), LARGEST, rows, columns, num_warps=warps
     )
     return values, scales
-
-
-def dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    x = torch.empty_like(values, dtype=dtype)
-    _dequantize_rows[len(x), ceil_div(x.shape[1], 2048)](values, scales, x, x.shape[1], 2048)
-    return x
 
 
 def transposed(x: Tensor) -> Tensor:

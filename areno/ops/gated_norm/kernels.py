@@ -4,6 +4,7 @@ x and gate are [rows, width], and a program holds one group of a few rows. The b
 weight's gradient a fixed number of programs share the rows, and their sums are added in a fixed order.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from areno.ops.backend import ceil_div, dense, power_of_two, rows_of
 from areno.ops.device import store
 from areno.ops.gated_norm.reference import Norm
 from areno.ops.launch import Relaunched
+from areno.ops.rebuild import rebuildable
 
 TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
 
@@ -98,6 +100,11 @@ def _tile(weight: Tensor | None, norm: Norm) -> dict[str, Any]:
 
 
 def forward(x: Tensor, gate: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
+    """The caller saves the three tensors, so the next projection need not save the result."""
+    return rebuildable(_forward(x, gate, weight, norm), partial(_forward, norm=norm), x, gate, weight)
+
+
+def _forward(x: Tensor, gate: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
     y, x, gate, tile = x.new_empty(x.shape), rows_of(x), rows_of(gate), _tile(weight, norm)
     rows, width = x.shape
     _gated_norm_kernel[ceil_div(rows, tile["ROWS"]), ceil_div(width, tile["GROUP"])](

@@ -59,9 +59,13 @@ def _sweep(
     scale: float, softcap: float | None, upstream: Tensor | None, needs: Needs,
 ) -> tuple[Tensor, Gradients]:  # fmt: skip
     """Log-probabilities and, under an `upstream` [rows] of at most 1, the needed gradients in float32."""
-    pick = reference.pick
+    pick, factors = reference.pick, None
     if use_triton(hidden):
-        from areno.ops.logprobs.kernels import pick
+        from areno.ops.logprobs.kernels import pick, pick_unscaled
+
+        if upstream is not None and not any(needs[1:]) and hidden.dtype == torch.bfloat16:
+            # With a frozen head the rows never mix, so each can be scaled after the product, where it is narrow.
+            pick, factors = pick_unscaled, upstream.clone()  # type: ignore[assignment]
 
     wide = torch.promote_types(hidden.dtype, torch.float32)
     logprobs = hidden.new_empty(len(hidden), dtype=wide)
@@ -71,12 +75,12 @@ def _sweep(
     )
     weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
     lift = 2.0**14 / max(abs(scale), 1) if hidden.dtype == torch.float16 else 1.0  # or small probabilities underflow
+    if upstream is not None:
+        upstream = lift * upstream if factors is None else factors
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in chunks(len(hidden), len(weight), hidden.is_cuda):
             logits = F.linear(hidden[rows], weight, bias)
-            logprobs[rows] = pick(
-                logits, targets[rows], scale, softcap, None if upstream is None else lift * upstream[rows]
-            )
+            logprobs[rows] = pick(logits, targets[rows], scale, softcap, None if upstream is None else upstream[rows])
             if dhidden is not None:
                 _add_product(dhidden[rows], logits, weight, 1 / lift)
             if dweight is not None:
@@ -84,6 +88,8 @@ def _sweep(
             if dbias is not None:
                 dbias += logits.sum(0, dtype=wide) / lift
             del logits  # before the next chunk's are allocated
+    if dhidden is not None and factors is not None:
+        dhidden *= factors[:, None]
     return logprobs, (dhidden, dweight, dbias)
 
 

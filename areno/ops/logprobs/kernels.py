@@ -1,7 +1,7 @@
 """logprob = z[target] - log Σ exp z, and its gradient (onehot - softmax z) dz/dlogits, where z = cap(scale · logits).
 
-logits is [rows, vocabulary]. A program reads its row once for the sum and once more, from the L2 cache, to write the
-gradient in its place.
+logits is [rows, vocabulary], and a program takes one row. `pick` reads it once for the sum and once more to write the
+gradient in its place. `pick_unscaled` does both in one pass, by leaving the division by the sum to its caller.
 """
 
 import torch
@@ -10,11 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import power_of_two
-from areno.ops.device import exp, store, tanh
+from areno.ops.device import LOG2_E, exp, store, tanh
 from areno.ops.launch import Relaunched
 from areno.ops.logprobs.reference import IGNORED
 
 BLOCK, WARPS = 32768, 32
+"""So large that few rows are under way at once, and the second read finds much of a row in the L2 cache."""
+STREAM_BLOCK, STREAM_WARPS = 4096, 4
+SLACK = tl.constexpr(32.0)
+"""How many powers of two an unscaled probability may rise above 1."""
 
 
 @triton.jit
@@ -23,6 +27,11 @@ def _capped(logits: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl
     if SOFTCAP is not None:
         z = SOFTCAP * tanh(z / SOFTCAP)
     return z
+
+
+@triton.jit
+def _cap_slope(z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    return 1.0 if SOFTCAP is None else 1 - (z / SOFTCAP) * (z / SOFTCAP)
 
 
 @Relaunched
@@ -55,9 +64,45 @@ def _pick(
             column = last - start + tl.arange(0, BLOCK)  # backwards: the end of the row is the freshest in the cache
             z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_first"), SCALE, SOFTCAP)
             gradient = tl.where(column == target, upstream, 0.0) - share * exp(z - top)
-            if SOFTCAP is not None:
-                gradient *= 1 - (z / SOFTCAP) * (z / SOFTCAP)
-            store(LOGITS + column, gradient, column < vocabulary)
+            store(LOGITS + column, gradient * _cap_slope(z, SOFTCAP), column < vocabulary)
+
+
+@Relaunched
+@triton.jit
+def _pick_unscaled(
+    LOGITS: tl.tensor, TARGETS: tl.tensor, FACTORS: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, IGNORED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0)
+    LOGITS += row.to(tl.int64) * vocabulary
+    target = tl.load(TARGETS + row).to(tl.int32)
+    known = (target >= 0) & (target < vocabulary)
+    chosen = _capped(tl.load(LOGITS + target, known, float("nan")), SCALE, SOFTCAP)
+    tl.debug_barrier()
+
+    # Probabilities are in units of 2^top, and `others` is their sum without the target's.
+    top, others = tl.where(known, tl.maximum(tl.ceil(chosen * LOG2_E), -1e30), -1e30), 0.0
+    for start in range(0, vocabulary, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        z = _capped(tl.load(LOGITS + column, column < vocabulary, 0.0), SCALE, SOFTCAP)
+        power = tl.where((column < vocabulary) & (column != target), z * LOG2_E, -float("inf"))
+        highest = tl.ceil(tl.max(power))
+        if highest > top + SLACK:  # which is rare. A power of two rescales what is written without rounding it again
+            shrink = tl.exp2(top - highest)
+            for earlier in range(0, start, BLOCK):
+                written = LOGITS + earlier + tl.arange(0, BLOCK)
+                store(written, tl.load(written).to(tl.float32) * shrink)
+            top, others = highest, others * shrink
+        p = tl.exp2(power - top)
+        others += tl.sum(p)
+        store(LOGITS + column, -p * _cap_slope(z, SOFTCAP), column < vocabulary)
+
+    tl.debug_barrier()
+    store(LOGITS + target, others * _cap_slope(chosen, SOFTCAP), known)
+    own = chosen * LOG2_E - top
+    total = others + tl.exp2(own)
+    tl.store(LOGPROBS + row, tl.where(target == IGNORED, 0.0, (own - tl.log2(total)) / LOG2_E))
+    tl.store(FACTORS + row, tl.where(target == IGNORED, 0.0, tl.load(FACTORS + row) * SCALE / total))
 
 
 def pick(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, upstream: Tensor | None) -> Tensor:
@@ -66,4 +111,17 @@ def pick(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, u
     block = min(power_of_two(vocabulary), BLOCK)
     warps = max(WARPS * block // BLOCK, 1)
     _pick[(rows,)](logits, targets, upstream, logprobs, vocabulary, scale, softcap, IGNORED, block, num_warps=warps)
+    return logprobs
+
+
+def pick_unscaled(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, factors: Tensor) -> Tensor:
+    """`factors` [rows] comes with the upstream gradient, and leaves with what each row of `logits` is to be scaled by.
+
+    The logits must have float32's range.
+    """
+    rows, vocabulary = logits.shape
+    logprobs, block = logits.new_empty(rows, dtype=torch.float32), min(power_of_two(vocabulary), STREAM_BLOCK)
+    _pick_unscaled[(rows,)](
+        logits, targets, factors, logprobs, vocabulary, scale, softcap, IGNORED, block, num_warps=STREAM_WARPS
+    )
     return logprobs

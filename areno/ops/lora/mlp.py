@@ -3,7 +3,7 @@
     t1 = x a1ᵀ    [gate, up] = x W1ᵀ + t1 b1ᵀ    h = f(gate) · up    t2 = h a2ᵀ    y = h W2ᵀ + t2 b2ᵀ
 
 Every product with b1 or a2, forward and backward, happens inside the gate's kernels. h is not kept.
-With FP8 weights, x and the frozen part of [gate, up] are kept in FP8 too: they are most of a step's activations.
+With FP8 weights, the frozen part of [gate, up] is kept in FP8 too: it is most of a step's activations.
 """
 
 from typing import Any
@@ -14,8 +14,9 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.frozen import FrozenWeight
 from areno.ops.frozen.fp8 import Fp8, quantize_rows
-from areno.ops.frozen.fp8_kernels import dequantize_rows
 from areno.ops.lora.gate_kernels import gate_backward, gate_forward
+from areno.ops.lora.linear import kept_input, saved_input
+from areno.ops.rebuild import Source
 
 
 class LoraGate(torch.autograd.Function):
@@ -23,23 +24,24 @@ class LoraGate(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, w1: FrozenWeight, a1: Tensor, b1: Tensor, a2: Tensor, activation: str
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, x: Tensor, source: Source | None, w1: FrozenWeight, a1: Tensor, b1: Tensor, a2: Tensor,
+        activation: str,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         t1 = x @ a1.T
         frozen_gate_up = w1.forward(x)
-        keep = quantize_rows if isinstance(w1, Fp8) else _as_it_is
-        ctx.save_for_backward(*keep(x), *keep(frozen_gate_up), t1, a1, b1, a2)
+        gate_up, scales = quantize_rows(frozen_gate_up) if isinstance(w1, Fp8) else (frozen_gate_up, None)
+        ctx.save_for_backward(gate_up, scales, t1, a1, b1, a2, *kept_input(ctx, x, source))
         ctx.w1, ctx.activation = w1, activation
         return gate_forward(frozen_gate_up, t1, b1, a2, activation)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dh: Tensor, dt2: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_scales, gate_up, scales, t1, a1, b1, a2 = ctx.saved_tensors
+        gate_up, scales, t1, a1, b1, a2, *kept = ctx.saved_tensors
         dgate_up, dt1, db1, da2 = gate_backward(gate_up, scales, t1, b1, a2, dh, dt2, ctx.activation)
-        da1 = dt1.T @ (x if x_scales is None else dequantize_rows(x, x_scales, dh.dtype))
+        da1 = dt1.T @ saved_input(ctx, kept)
         dx = ctx.w1.backward(dgate_up, dt1, a1) if ctx.needs_input_grad[0] else None
-        return dx, None, da1, db1, da2, None
+        return dx, None, None, da1, db1, da2, None
 
 
 class LoraDown(torch.autograd.Function):
@@ -54,7 +56,3 @@ class LoraDown(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.w2.backward(dy), dy @ ctx.b2, None, dy.T @ ctx.t2
-
-
-def _as_it_is(x: Tensor) -> tuple[Tensor, None]:
-    return x, None

@@ -4,6 +4,7 @@ x is [rows, width], and a program holds whole rows. The backward keeps s alone a
 weight's gradient a fixed number of programs share the rows, and their sums are added in a fixed order.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from areno.ops.backend import ceil_div, power_of_two, rows_of
 from areno.ops.device import narrow, store
 from areno.ops.launch import Relaunched
+from areno.ops.rebuild import rebuildable
 
 TILE, PER_WARP, PARTIAL_SUMS = 2048, 512, 528
 
@@ -73,6 +75,19 @@ def tile_for(width: int) -> dict[str, int]:
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(rows * columns // PER_WARP, 16)}
 
 
+def _forward(
+    x: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None = None, s: Tensor | None = None
+) -> Tensor:
+    y = (x if s is None else s).new_empty(x.shape)
+    x, residual = rows_of(x), None if residual is None else rows_of(residual)
+    tile = tile_for(x.shape[1])
+    _rms_norm_forward[(ceil_div(len(x), tile["ROWS"]),)](
+        x, residual, weight, y, s, *x.shape, x.stride(0), 0 if residual is None else residual.stride(0),
+        eps, offset, **tile,
+    )  # fmt: skip
+    return y
+
+
 class RMSNorm(torch.autograd.Function):
     """Gives (y, s). Without a residual s is x again, so that a gradient which bypasses the norm is added in here."""
 
@@ -81,17 +96,12 @@ class RMSNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
     ) -> tuple[Tensor, Tensor]:
         s = x.view_as(x) if residual is None else x.new_empty(x.shape, dtype=torch.result_type(x, residual))
-        y, weight = s.new_empty(s.shape), weight.contiguous()
-        x, residual = rows_of(x), None if residual is None else rows_of(residual)
-        tile = tile_for(x.shape[1])
-        _rms_norm_forward[(ceil_div(len(x), tile["ROWS"]),)](
-            x, residual, weight, y, None if residual is None else s, *x.shape,
-            x.stride(0), 0 if residual is None else residual.stride(0), eps, offset, **tile,
-        )  # fmt: skip
+        weight = weight.contiguous()
+        y = _forward(x, weight, eps, offset) if residual is None else _forward(x, weight, eps, offset, residual, s)
         ctx.save_for_backward(s, weight)
         ctx.set_materialize_grads(False)
         ctx.eps, ctx.offset, ctx.added = eps, offset, residual is not None
-        return y, s
+        return rebuildable(y, partial(_forward, eps=eps, offset=offset), s, weight), s
 
     @staticmethod
     @once_differentiable
