@@ -66,12 +66,13 @@ def test_documents_and_states_follow_the_recurrence(dtype, backend, device):
     assert_follows_the_recurrence(inputs, seq_idx=documents(device, (1, 2, 61, 6), (70,)))
 
 
-def test_hoppers_spans_of_two_chunks(hopper, device):
+def test_hoppers_tiles_on_a_row_in_two_pieces(hopper, device, monkeypatch):
+    monkeypatch.setattr("areno.ops.delta_rule.tiling.SMALL_SCRATCH", 1)
     inputs = [
         *draw(device, torch.bfloat16, length=300, h=1, dk=128, dv=128),
         torch.randn(1, 1, 128, 128, device=device),
     ]
-    assert_follows_the_recurrence(inputs, seq_idx=documents(device, (200, 100)))
+    assert_follows_the_recurrence(inputs, seq_idx=documents(device, (260, 40)))
 
 
 @pytest.mark.parametrize("lengths", [(256, 3, 400, 141), (800,), (10, 790), (799, 1)], ids=str)

@@ -1,7 +1,8 @@
 """`gated_delta_rule` on the kernels.
 
 The forward pass solves every chunk, then walks each row once and writes nothing but o. It keeps two small matrices for
-each chunk. The backward pass walks the row again for the updates, walks back for dv, and takes the rest span by span.
+each chunk. The backward pass walks the row again for the updates, walks back for dv, and takes the rest chunk by chunk.
+For that it writes out every state, so a large batch is taken in pieces along its length, the last piece first.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import MULTIPROCESSORS, as_rows, ceil_div, dense
-from areno.ops.delta_rule.gradients import span_gradients
+from areno.ops.delta_rule.gradients import chunk_gradients
 from areno.ops.delta_rule.reference import Options
 from areno.ops.delta_rule.solve import solve_chunks
-from areno.ops.delta_rule.tiling import SOLVE_REGISTERS, tiling
+from areno.ops.delta_rule.tiling import SOLVE_REGISTERS, pieces, tiling
 from areno.ops.delta_rule.tokens import FACTORS
 from areno.ops.delta_rule.walks import walk_rows
 from areno.ops.heads import in_tiles, tile_width
@@ -34,12 +35,13 @@ class Operands(NamedTuple):
 
 
 class Chunks(NamedTuple):
-    """What `solve_chunks` writes."""
+    """What `solve_chunks` writes, and the state between each piece and the next."""
 
     a: Tensor
     p: Tensor
     factors: Tensor
     through: Tensor
+    borders: Tensor
 
 
 class Walk(NamedTuple):
@@ -57,6 +59,7 @@ def forward(
 ) -> tuple[Tensor, Chunks]:
     """o, and the chunks, for the caller to save. The options of the backward pass are left on `ctx`."""
     ctx.options, ctx.tiling = options, tiling(given.v)
+    ctx.pieces = pieces(given.v, given.k.shape[3], ctx.tiling.chunk)
     ctx.longest = documents and documents.longest
     return _solve_and_walk(ctx, given, documents and documents.starts, final)
 
@@ -69,17 +72,18 @@ def _kind(ctx: Any, given: Operands, starts: Tensor | None, *_: Any) -> tuple[An
 @rehearsed(_kind)
 def _solve_and_walk(ctx: Any, given: Operands, starts: Tensor | None, final: Tensor | None) -> tuple[Tensor, Chunks]:
     q, k, v, g, beta, initial = given
-    (b, length, h, _), (key_heads, dk), tiles = v.shape, k.shape[2:], ctx.tiling
-    padded = ceil_div(length, tiles.span) * tiles.span
-    a, p = (v.new_empty(b * h, padded, 1, tiles.chunk) for _ in "ap")
-    factors = v.new_empty(b * h, padded // tiles.chunk * FACTORS.value, 1, tiles.chunk, dtype=torch.float32)
-    chunks = Chunks(a, p, factors, factors.new_empty(b * h, padded // tiles.chunk))
-    solve_chunks[padded // tiles.chunk * h, b](
-        q, k, g, beta, starts, *chunks, length, padded, *ctx.options, q.stride(1), k.stride(1),
-        h, h // key_heads, dk, tile_width(dk), tiles.chunk, maxnreg=SOLVE_REGISTERS,
+    (b, length, h, dv), (key_heads, dk), chunk = v.shape, k.shape[2:], ctx.tiling.chunk
+    count = ceil_div(length, chunk)
+    a, p = (v.new_empty(b * h, count * chunk, 1, chunk) for _ in "ap")
+    factors = v.new_empty(b * h, count * FACTORS.value, 1, chunk, dtype=torch.float32)
+    chunks = Chunks(a, p, factors, factors.new_empty(b * h, count), v.new_empty(len(ctx.pieces) - 1, b, h, dk, dv))
+    solve_chunks[count * h, b](
+        q, k, g, beta, starts, *chunks[:4], length, count * chunk, *ctx.options, q.stride(1), k.stride(1),
+        h, h // key_heads, dk, tile_width(dk), chunk, maxnreg=SOLVE_REGISTERS,
     )  # fmt: skip
-    o = v.new_empty(v.shape)
-    _walk(ctx, q, k, chunks, Walk(v, initial, final, o))
+    o, borders = v.new_empty(v.shape), [initial, *chunks.borders, final]
+    for i, piece in enumerate(ctx.pieces):
+        _walk(ctx, q, k, chunks, piece, Walk(v, borders[i], borders[i + 1], o))
     return o, chunks
 
 
@@ -89,35 +93,40 @@ def backward(
 ) -> Operands:
     """The gradients. Those of q, k and v are written to `into`, whose q and k have the same strides."""
     q, k, v, g, beta, initial = given
-    (b, length, h, dv), (key_heads, dk), tiles = v.shape, k.shape[2:], ctx.tiling
-    padded = chunks.a.shape[1]
+    (b, length, h, dv), (key_heads, dk), chunk = v.shape, k.shape[2:], ctx.tiling.chunk
     dq, dk_ = (into.q, into.k) if h == key_heads else v.new_empty(2, b, length, h, dk)
     updates = dk_ if dk == dv else v.new_empty(v.shape)
-    states, d_states = (v.new_empty(b * h * (padded // tiles.span), dv, 1, dk) for _ in range(2))
+    dg, d_beta, keys, values = torch.empty_like(g), torch.empty_like(beta), tile_width(dk), tile_width(dv)
+    states, d_states = (v.new_empty(b * h * len(ctx.pieces[0]), dv, 1, dk) for _ in range(2))
     d_initial = None if initial is None else torch.empty_like(initial)
-    _walk(ctx, q, k, chunks, Walk(v, initial, None, updates, states), Walk(do, d_final, d_initial, into.v, d_states))
-
-    dg, d_beta = torch.empty_like(g), torch.empty_like(beta)
-    span_gradients[padded // tiles.span * h, b](
-        q, k, updates, do, into.v, states, d_states, g, beta, starts, chunks.factors, dq, dk_, dg, d_beta,
-        length, padded, *ctx.options, *(x.stride(1) for x in (q, k, updates, do, into.v, dq)),
-        h, h // key_heads, dk, dv, tile_width(dk), tile_width(dv), tiles.chunk, tiles.span, num_warps=8,
+    borders, d_borders = [initial, *chunks.borders], [d_initial, *torch.empty_like(chunks.borders), d_final]
+    read = (
+        *(in_tiles(x, chunk, keys) for x in (q, k)), *(in_tiles(x, chunk, values) for x in (updates, do, into.v)),
+        *(in_tiles(x, values, keys) for x in (states, d_states)), beta, starts, chunks.factors, chunks.through,
     )  # fmt: skip
+    written = in_tiles(dq, chunk, keys), in_tiles(dk_, chunk, keys), dg, d_beta
+    for i, piece in reversed(list(enumerate(ctx.pieces))):
+        back = Walk(do, d_borders[i + 1], d_borders[i], into.v, d_states)
+        _walk(ctx, q, k, chunks, piece, Walk(v, borders[i], None, updates, states), back)
+        chunk_gradients[len(piece) * h, b](
+            *read, *written, length, chunks.a.shape[1], piece.start, len(piece), *ctx.options,
+            *(x.stride(1) for x in (q, k, updates, do, into.v, dq)), h, h // key_heads, dk, dv, keys, values, chunk,
+        )  # fmt: skip
     if h != key_heads:
         torch.sum(dq.unflatten(2, (key_heads, -1)), 3, out=into.q)
         torch.sum(dk_.unflatten(2, (key_heads, -1)), 3, out=into.k)
     return into._replace(g=dg, beta=d_beta, initial=d_initial)
 
 
-def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, *walks: Walk) -> None:
+def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, piece: range, *walks: Walk) -> None:
     """The forward walk, and the backward one if it is given."""
     v, tiles = walks[0].values, ctx.tiling
     (b, length, h, dv), (key_heads, dk), padded = v.shape, k.shape[2:], chunks.a.shape[1]
-    documents = ceil_div(length, ctx.longest or length)  # at least
+    documents = ceil_div(len(piece) * tiles.chunk, ctx.longest or padded)  # at least
     launch = tiles.narrow_walk if 2 * len(walks) * b * h * documents <= MULTIPROCESSORS else tiles.walk
     keys, values = tile_width(dk), min(tile_width(dv), launch.columns)
     rows = b * h * ceil_div(dv, values)
-    segments = max(min(2 * MULTIPROCESSORS // rows, padded // (4 * tiles.chunk)), 1)
+    segments = max(min(2 * MULTIPROCESSORS // rows, len(piece) // 4), 1)
     tensors: list[Any] = [None] * 10
     strides = [0] * 4
     for i, (x, first, last, out, states) in enumerate(walks):
@@ -126,8 +135,8 @@ def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, *walks: Walk) -> None:
         tensors[5 * i : 5 * i + 5] = x, first, last, out, states
     walk_rows[rows, segments, len(walks)](
         *(in_tiles(x, tiles.chunk, keys) for x in (q, k)), *(in_tiles(x, tiles.chunk, tiles.chunk) for x in chunks[:2]),
-        in_tiles(chunks.factors, 1, tiles.chunk), chunks.through, *tensors, length, padded,
-        q.stride(1), k.stride(1), *strides, h, h // key_heads, dk, dv, keys, values, tiles.chunk, tiles.span,
+        in_tiles(chunks.factors, 1, tiles.chunk), chunks.through, *tensors, length, padded, piece.start, len(piece),
+        q.stride(1), k.stride(1), *strides, h, h // key_heads, dk, dv, keys, values, tiles.chunk,
         launch.stages, num_warps=launch.warps,
     )  # fmt: skip
 
@@ -148,7 +157,7 @@ class FusedDeltaRule(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, do: Tensor, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
         starts, *saved = ctx.saved_tensors
-        chunks, given = Chunks(*saved[:4]), Operands(*saved[4:])
+        chunks, given = Chunks(*saved[:5]), Operands(*saved[5:])
         into = Operands(*(x.new_empty(x.shape) for x in given[:3]))
         return None, None, None, *backward(ctx, given, starts, chunks, as_rows(do), dense(d_final), into)
 

@@ -9,18 +9,8 @@ q and k are never normalised in memory: their norms go into A, P and the per-tok
 import triton
 import triton.language as tl
 
-from areno.ops.delta_rule import reference
-from areno.ops.delta_rule.tokens import (
-    FACTORS,
-    NORM_K,
-    NORM_Q,
-    READ_K,
-    READ_Q,
-    WRITE,
-    border_decays,
-    decayed,
-    load_tokens,
-)
+from areno.ops.delta_rule import reference, tokens
+from areno.ops.delta_rule.tokens import FACTORS, LEVEL, NORM_K, NORM_Q, READ_K, READ_Q, WRITE
 from areno.ops.device import dot, narrow, store
 from areno.ops.heads import load_head
 from areno.ops.launch import Relaunched
@@ -68,8 +58,9 @@ def solve_chunks(
     index, sequence = tl.arange(0, CHUNK), row.to(tl.int64) * HEADS + head
     q = load_head(Q, (row, head // GROUP, first, 0), length, Q_STRIDE, DK, CHUNK, KEYS)
     k = load_head(K, (row, head // GROUP, first, 0), length, K_STRIDE, DK, CHUNK, KEYS)
-    beta, level, begin = load_tokens(G, BETA, STARTS, row, head, first, length, HEADS, CHUNK)
-    since, until, through = border_decays(level, begin)
+    at, inside, beta, begin = tokens.load_tokens(BETA, STARTS, row, head, first, length, HEADS, CHUNK)
+    level = tokens.levels(tl.load(G + at, inside, 0.0).to(tl.float32), begin)
+    since, until, through = tokens.border_decays(level, begin)
     i, j = index[:, None], index[None, :]
     norm_q = _inverse_norms(dot(q, tl.trans(q)), i == j, NORMALIZE)
     keys = dot(k, tl.trans(k))
@@ -81,9 +72,10 @@ def solve_chunks(
     tl.store(FACTOR + WRITE * CHUNK, until * norm_k)
     tl.store(FACTOR + NORM_Q * CHUNK, norm_q)
     tl.store(FACTOR + NORM_K * CHUNK, norm_k)
+    tl.store(FACTOR + LEVEL * CHUNK, level)
     tl.store(THROUGH + (sequence * padded + first) // CHUNK, through)
 
-    decay = decayed(level, level - tl.log2(norm_k), begin, 0)
+    decay = tokens.decayed(level, level - tl.log2(norm_k), begin, 0)
     square = (sequence * padded + first) * CHUNK + (i * CHUNK + j)
     store(P + square, dot(q, tl.trans(k)) * decay * (norm_q * SCALE)[:, None])
     N = tl.where(i > j, keys * decay * norm_k[:, None], 0.0)

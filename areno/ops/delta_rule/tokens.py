@@ -1,4 +1,4 @@
-"""What the kernels derive from a tile's per-token numbers: g, beta and the document borders."""
+"""What the kernels derive from a chunk's per-token numbers: g, beta and the document borders."""
 
 import triton
 import triton.language as tl
@@ -11,34 +11,39 @@ SMALLEST_BETA = tl.constexpr(2.0**-32)
 """The gradient of beta is found by dividing by beta, so a smaller one counts as this. Float32 loses the difference."""
 
 # The rows of the `factors` of a head. The first three are decays, and each includes its vector's norm.
-READ_Q, READ_K, WRITE, NORM_Q, NORM_K = (tl.constexpr(row) for row in range(5))
-FACTORS = tl.constexpr(5)
+READ_Q, READ_K, WRITE, NORM_Q, NORM_K, LEVEL = (tl.constexpr(row) for row in range(6))
+FACTORS = tl.constexpr(6)
 
 
 @triton.jit
 def load_tokens(
-    G: tl.tensor, BETA: tl.tensor, STARTS: tl.tensor, row: tl.tensor, head: int, first: int, length: int,
-    HEADS: tl.constexpr, TOKENS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """beta; the level, which is the running sum of g in base 2; and where in the tile each token's document starts.
+    BETA: tl.tensor, STARTS: tl.tensor, row: tl.tensor, head: int, first: int, length: int,
+    HEADS: tl.constexpr, CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """A chunk's offsets in a tensor [b, l, h], and their mask; beta; and where in it each token's document starts.
 
-    That place is negative if the document goes on from the state that enters the tile.
+    That place is negative if the document goes on from the state that enters the chunk.
     """
-    index = tl.arange(0, TOKENS)
-    at, inside = row.to(tl.int64) * length + first + index, first + index < length
-    beta = tl.load(BETA + at * HEADS + head, inside, 0.0).to(tl.float32)
-    g = tl.load(G + at * HEADS + head, inside, 0.0).to(tl.float32)
-    begin = tl.full((TOKENS,), -1, tl.int32)
+    token = first + tl.arange(0, CHUNK)
+    at, inside = (row.to(tl.int64) * length + token) * HEADS + head, token < length
+    beta = tl.load(BETA + at, inside, 0.0).to(tl.float32)
+    begin = tl.full((CHUNK,), -1, tl.int32)
     if STARTS is not None:
-        start = tl.load(STARTS + row.to(tl.int64) * length + tl.minimum(first + index, length - 1))
+        start = tl.load(STARTS + row.to(tl.int64) * length + tl.minimum(token, length - 1))
         begin = tl.where(start > 0, start - first, -1)
-    g = tl.where(begin == index, 0.0, tl.where(g < LOWEST_G, LOWEST_G, g))
-    return tl.where(tl.abs(beta) < SMALLEST_BETA, SMALLEST_BETA, beta), tl.cumsum(g * LOG2_E, 0), begin
+    return at, inside, tl.where(tl.abs(beta) < SMALLEST_BETA, SMALLEST_BETA, beta), begin
+
+
+@triton.jit
+def levels(g: tl.tensor, begin: tl.tensor) -> tl.tensor:
+    """The running sum of g in base 2. A document's first token has no state to decay."""
+    g = tl.where(begin == tl.arange(0, g.shape[0]), 0.0, tl.where(g < LOWEST_G, LOWEST_G, g))
+    return tl.cumsum(g * LOG2_E, 0)
 
 
 @triton.jit
 def border_decays(level: tl.tensor, begin: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The decay since the tile's start and until its end, for each token, and through the whole tile."""
+    """The decay since the chunk's start and until its end, for each token, and through the whole chunk."""
     index = tl.arange(0, level.shape[0])
     total, last = tl.sum(tl.where(index == level.shape[0] - 1, level, 0.0)), tl.max(begin)
     since = tl.where(begin < 0, tl.exp2(level), 0.0)

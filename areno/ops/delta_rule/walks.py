@@ -47,9 +47,10 @@ def _segment(THROUGH: tl.tensor, chunks: int, REVERSE: tl.constexpr) -> tuple[tl
 
 @triton.jit
 def _factor(
-    FACTOR: tl.tensor, sequence: int, chunk: int, chunks: int, ROW: tl.constexpr, CHUNK: tl.constexpr
+    FACTOR: tl.tensor, sequence: int, first: int, padded: int, ROW: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
-    return load_head(FACTOR, (sequence, 0, chunk * FACTORS + ROW, 0), chunks * FACTORS, CHUNK, CHUNK, 1, CHUNK)
+    place = (sequence, 0, first // CHUNK * FACTORS + ROW, 0)
+    return load_head(FACTOR, place, padded // CHUNK * FACTORS, CHUNK, CHUNK, 1, CHUNK)
 
 
 @triton.jit
@@ -64,19 +65,20 @@ def _block_of_state(
 @triton.jit
 def _walk(
     Q: tl.tensor, K: tl.tensor, X: tl.tensor, A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor,
-    FIRST: tl.tensor, LAST: tl.tensor, OUT: tl.tensor, STATES: tl.tensor, length: int, padded: int,
+    FIRST: tl.tensor, LAST: tl.tensor, OUT: tl.tensor, STATES: tl.tensor,
+    length: int, padded: int, earlier: int, chunks: int,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
-    VALUES: tl.constexpr, CHUNK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr, REVERSE: tl.constexpr,
+    VALUES: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr, REVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """From the state FIRST to the state LAST. STATES gets the one that the walk brings to each span.
+    """Over `chunks` chunks after the `earlier` ones, from the state FIRST to LAST. STATES gets each step's first.
 
     Forwards X is V, and OUT gets O, or U if there are STATES. In REVERSE, X is dO and OUT gets dV.
     """
     BLOCKS: tl.constexpr = (DV + VALUES - 1) // VALUES
     sequence, start = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * VALUES
-    row, head, chunks = sequence // HEADS, sequence % HEADS, padded // CHUNK
-    THROUGH += sequence.to(tl.int64) * chunks
+    row, head = sequence // HEADS, sequence % HEADS
+    THROUGH += sequence.to(tl.int64) * (padded // CHUNK) + earlier
     begin, own, end = _segment(THROUGH, chunks, REVERSE)
     in_state, inside = _block_of_state(sequence, start, DK, DV, KEYS, VALUES)
     state = tl.zeros((VALUES, KEYS), tl.float32)
@@ -85,20 +87,21 @@ def _walk(
 
     for step in tl.range(begin, end, num_stages=STAGES):
         chunk = chunks - 1 - step if REVERSE else step
-        first, through = chunk * CHUNK, tl.load(THROUGH + chunk)
+        first, through = (earlier + chunk) * CHUNK, tl.load(THROUGH + chunk)
         k = load_head(K, (row, head // GROUP, first, 0), length, K_STRIDE, DK, CHUNK, KEYS)
         x = tl.trans(load_head(X, (row, head, first, start), length, X_STRIDE, DV, CHUNK, VALUES))
         a = load_head(A, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
-        read_k = _factor(FACTOR, sequence, chunk, chunks, READ_K, CHUNK)
-        write = _factor(FACTOR, sequence, chunk, chunks, WRITE, CHUNK)
+        read_k = _factor(FACTOR, sequence, first, padded, READ_K, CHUNK)
+        write = _factor(FACTOR, sequence, first, padded, WRITE, CHUNK)
         if REVERSE or STATES is None:
             q = load_head(Q, (row, head // GROUP, first, 0), length, Q_STRIDE, DK, CHUNK, KEYS)
             p = load_head(P, (sequence, 0, first, 0), padded, CHUNK, CHUNK, CHUNK, CHUNK)
-            read_q = _factor(FACTOR, sequence, chunk, chunks, READ_Q, CHUNK)
+            read_q = _factor(FACTOR, sequence, first, padded, READ_Q, CHUNK)
         brought = narrow(state, k.dtype)
-        if STATES is not None:  # noqa: SIM102 (one is known when compiling, the other when running)
-            if (step >= own) & (step * CHUNK % SPAN == 0):
-                store_head(STATES, (sequence * (padded // SPAN) + first // SPAN, 0, start, 0), DV, DK, DK, brought)
+        # The repeated step stores past the end, which is nowhere. Triton cannot pipeline a store under an `if`.
+        if STATES is not None:
+            place = (sequence * chunks + chunk, 0, tl.where(step >= own, start, DV), 0)
+            store_head(STATES, place, DV, DK, DK, brought)
 
         if REVERSE:
             out = dot(narrow(dot(x, p, dot(brought, tl.trans(k)) * write), k.dtype), a)
@@ -110,31 +113,30 @@ def _walk(
             if STATES is None:
                 out = dot(narrow(out, k.dtype), tl.trans(p), dot(brought, tl.trans(q)) * read_q)
             state = dot(written, k, state * through)
-        # The repeated step stores past the row's end, which is nowhere. Triton cannot pipeline a store under an `if`.
         store_head(OUT, (row, head, tl.where(step >= own, first, length), start), length, OUT_STRIDE, DV, tl.trans(out))
     if LAST is not None:
         store(LAST + in_state, state, inside & (own < end) & (end == chunks))
 
 
 @Relaunched
-@triton.jit(do_not_specialize=["length", "padded"])
+@triton.jit(do_not_specialize=["length", "padded", "earlier", "chunks"])
 def walk_rows(
     Q: tl.tensor, K: tl.tensor, A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor,
     V: tl.tensor, INITIAL: tl.tensor, FINAL: tl.tensor, OUT: tl.tensor, STATES: tl.tensor,
     DO: tl.tensor, D_FINAL: tl.tensor, D_INITIAL: tl.tensor, D_V: tl.tensor, D_STATES: tl.tensor,
-    length: int, padded: int, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
+    length: int, padded: int, earlier: int, chunks: int, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, DO_STRIDE: tl.constexpr, DV_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
-    VALUES: tl.constexpr, CHUNK: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    VALUES: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The forward walk and, given DO, the backward one beside it. Neither needs the other."""
     if tl.program_id(2) == tl.num_programs(2) - 1:
         _walk(
-            Q, K, V, A, P, FACTOR, THROUGH, INITIAL, FINAL, OUT, STATES, length, padded,
-            Q_STRIDE, K_STRIDE, V_STRIDE, OUT_STRIDE, HEADS, GROUP, DK, DV, KEYS, VALUES, CHUNK, SPAN, STAGES, False,
+            Q, K, V, A, P, FACTOR, THROUGH, INITIAL, FINAL, OUT, STATES, length, padded, earlier, chunks,
+            Q_STRIDE, K_STRIDE, V_STRIDE, OUT_STRIDE, HEADS, GROUP, DK, DV, KEYS, VALUES, CHUNK, STAGES, False,
         )  # fmt: skip
     elif DO is not None:
         _walk(
-            Q, K, DO, A, P, FACTOR, THROUGH, D_FINAL, D_INITIAL, D_V, D_STATES, length, padded,
-            Q_STRIDE, K_STRIDE, DO_STRIDE, DV_STRIDE, HEADS, GROUP, DK, DV, KEYS, VALUES, CHUNK, SPAN, STAGES, True,
+            Q, K, DO, A, P, FACTOR, THROUGH, D_FINAL, D_INITIAL, D_V, D_STATES, length, padded, earlier, chunks,
+            Q_STRIDE, K_STRIDE, DO_STRIDE, DV_STRIDE, HEADS, GROUP, DK, DV, KEYS, VALUES, CHUNK, STAGES, True,
         )  # fmt: skip
