@@ -86,6 +86,11 @@ def was_made_by(x: Tensor, function: Any) -> bool:
     return isinstance(x.grad_fn, function._backward_cls)
 
 
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or `x` itself. Nothing public leads from a view back to it."""
+    return x if x._base is None else x._base
+
+
 def version_of(x: Tensor) -> int:
     """How often `x` was changed in place, by autograd's own count."""
     return x._version

@@ -10,7 +10,7 @@ PLUGIN = Plugin(
     roles={
         "Qwen3NextRMSNorm": RMSNorm(offset=1.0),
         "Qwen3NextAttention": RotaryAttention(qk_norm=True, output_gate=True),
-        "Qwen3NextGatedDeltaNet": GatedDeltaNet(("in_proj_qkvz", "in_proj_ba"), by_key_head=True),
+        "Qwen3NextGatedDeltaNet": GatedDeltaNet(qkvz=("in_proj_qkvz",), ba=("in_proj_ba",), by_key_head=True),
         "Qwen3NextDecoderLayer": PreNormDecoder(),
         "Qwen3NextMLP": GatedMLP(),
         "Qwen3NextExperts": Experts(),

@@ -36,6 +36,7 @@ def test_a_tensors_origin_and_changes_are_known():
 
     y = Twice.apply(torch.ones(1, requires_grad=True))
     assert (compat.was_made_by(y, Twice), compat.was_made_by(y + 1, Twice)) == (True, False)
+    assert compat.base_of(y[None].T) is compat.base_of(y) is y
     assert compat.version_of(y) + 1 == compat.version_of(y.add_(1))
 
 

@@ -21,14 +21,17 @@ from areno.ops.gated_norm.reference import GATES, Norm
 
 @dataclass(frozen=True)
 class GatedDeltaNet(Role):
-    """out_proj(norm(rule(conv(q, k, v), g(a), σ(b))) · gate(z)), where one product gives q, k, v, z, b and a.
+    """out_proj(norm(rule(conv(q, k, v), g(a), σ(b))) · gate(z)), where one product gives q, k, v and z.
+
+    b and a have a product of their own. Their few columns would leave every row of the wide one badly aligned.
 
     The convolution and the rule both stop at document borders.
     """
 
     name = "Gated DeltaNet mixer"
 
-    projections: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+    qkvz: tuple[str, ...] = ("in_proj_qkv", "in_proj_z")
+    ba: tuple[str, ...] = ("in_proj_b", "in_proj_a")
     by_key_head: bool = False
     """Whether they give [q, k, v, z] and [b, a] for one key head after another, as in Qwen3-Next."""
 
@@ -43,7 +46,8 @@ class GatedDeltaNet(Role):
         return too_wide(max(module.head_k_dim, module.head_v_dim), LARGEST_HEAD)
 
     def prepare(self, module: Any) -> None:
-        join(*[getattr(module, name) for name in self.projections])
+        for names in (self.qkvz, self.ba):
+            join(*[getattr(module, name) for name in names])
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         kwargs = by_name(module, args, kwargs) if len(args) > 1 else kwargs
@@ -57,23 +61,22 @@ class GatedDeltaNet(Role):
             hidden = hidden * mask[..., None].bool()
 
         layout = Layout(module.num_k_heads, module.head_k_dim, module.num_v_heads, module.head_v_dim)
-        projected = project(hidden, *[getattr(module, name) for name in self.projections])
+        projected, ba = (project(hidden, *[getattr(module, name) for name in names]) for names in (self.qkvz, self.ba))
         if self.by_key_head:
-            projected = _regrouped(projected, layout)
-        return project(_mix(module, projected, layout, documents), module.out_proj)
+            group = layout.h // layout.hk
+            projected = _regrouped(projected, [layout.dk, layout.dk, group * layout.dv, group * layout.dv])
+            ba = _regrouped(ba, [group, group])
+        return project(_mix(module, projected, ba, layout, documents), module.out_proj)
 
 
-def _regrouped(projected: Tensor, layout: Layout) -> Tensor:
-    group = layout.h // layout.hk
-    qkvz, ba = (
-        x.unflatten(2, (layout.hk, -1)) for x in projected.split([projected.shape[2] - 2 * layout.h, 2 * layout.h], 2)
-    )
-    parts = *qkvz.split([layout.dk, layout.dk, group * layout.dv, group * layout.dv], 3), *ba.split(group, 3)
+def _regrouped(projected: Tensor, widths: list[int]) -> Tensor:
+    """From parts of these widths for one key head after another, to each part of all the heads."""
+    parts = projected.unflatten(2, (-1, sum(widths))).split(widths, 3)
     return torch.cat([part.flatten(2) for part in parts], 2)
 
 
 @torch.compiler.disable
-def _mix(module: Any, projected: Tensor, layout: Layout, documents: Documents | None) -> Tensor:
+def _mix(module: Any, projected: Tensor, ba: Tensor, layout: Layout, documents: Documents | None) -> Tensor:
     """What lies between the projections. `torch.compile` cannot trace its writes to slices, and has nothing to fuse."""
     norm = Norm(module.norm.variance_epsilon, layout.dv, before_gate=True, gate=module.norm.activation)
     taps = module.conv1d.weight[:, 0]
@@ -84,10 +87,10 @@ def _mix(module: Any, projected: Tensor, layout: Layout, documents: Documents | 
         from areno.ops.delta_rule.mixer import FusedMixer
 
         return FusedMixer.apply(
-            projected, taps, module.A_log, module.dt_bias, module.norm.weight, documents, layout, norm
+            projected, ba, taps, module.A_log, module.dt_bias, module.norm.weight, documents, layout, norm
         )
 
-    qkv, z, b, a = layout.split(projected)
+    (qkv, z), (b, a) = layout.split(projected), ba.chunk(2, 2)
     seq_idx = None if documents is None else documents.seq_idx
     g = -widen(module.A_log).exp() * F.softplus(widen(a) + module.dt_bias)
     q, k, v = layout.heads(causal_conv1d(qkv, taps, seq_idx=seq_idx))

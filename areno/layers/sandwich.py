@@ -1,14 +1,19 @@
 """Gemma 4's decoder layer, which has a norm before each branch and another after it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from areno.layers.backbone import by_name
+from areno.layers.linear import frozen_projection
 from areno.layers.norm import add_and_norm, norm_and_add
 from areno.layers.role import Role, has_cache, stock
+from areno.ops.backend import compute_dtype
+from areno.ops.lora import lora_linear
+from areno.ops.rebuild import rebuildable
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,20 @@ class SandwichDecoder(Role):
 
         if embedding is not None:
             stream = norm_and_add(closing, branch, stream)
-            branch = module.per_layer_projection(module.act_fn(module.per_layer_input_gate(stream)) * embedding)
+            branch = _widened(
+                module.act_fn(module.per_layer_input_gate(stream)) * embedding, module.per_layer_projection
+            )
             closing = module.post_per_layer_input_norm
         return norm_and_add(closing, branch, stream, getattr(module, "layer_scalar", None))
+
+
+def _widened(x: Tensor, layer: nn.Module) -> Tensor:
+    """layer(x), which is ten times as wide as x. If the layer is frozen, the closing norm keeps x instead."""
+    projection = frozen_projection(layer)
+    if projection is None or projection.adapters:
+        return layer(x)
+    x, widen = x.to(compute_dtype(x)), partial(lora_linear, projection=projection)
+    return rebuildable(widen(x), widen, x)
 
 
 def _experts(layer: Any, stream: Tensor) -> Tensor:

@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import pytest
@@ -5,7 +6,9 @@ import torch
 
 from areno import ops
 from areno.ops.activation import Gate
+from areno.ops.attention import causal_attention
 from areno.ops.lora import lora_linear, lora_mlp
+from areno.ops.rotary import HeadNorm, split_and_rope
 from tests.ops.test_lora import matrices, projection
 
 NORMS = {
@@ -34,6 +37,20 @@ def test_a_norms_output_is_not_kept_and_the_gradient_is_the_same(norm, case):
         del y
         assert memory() is None
         assert torch.equal(*(torch.autograd.grad(out.sum(), a)[0] for out in (kept, rebuilt)))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_normalised_queries_are_not_kept(gated, device, monkeypatch):
+    monkeypatch.setenv("ARENO_BACKEND", "triton")
+    qkv = torch.randn(1, 9, 6, 16, device=device, requires_grad=True)
+    (cos, sin), weights = torch.randn(2, 9, 8, device=device), torch.randn(2, 16, device=device)
+    q, k, v, _ = split_and_rope(qkv, cos, sin, 1, HeadNorm(*weights, 1e-6, 0.0), gated)
+    kept, rebuilt = (causal_attention(x, k, v, None, scale=0.2) for x in (q.clone(), q.transpose(1, 2).transpose(1, 2)))
+    memory = weakref.ref(q.untyped_storage())
+    del q
+    gc.collect()  # Triton's interpreter leaves cycles
+    assert memory() is None
+    assert torch.equal(*(torch.autograd.grad(out.square().sum(), qkv, retain_graph=True)[0] for out in (kept, rebuilt)))
 
 
 def test_an_output_that_was_changed_in_place_is_kept(case):

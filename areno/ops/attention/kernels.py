@@ -13,6 +13,7 @@ from areno.ops.attention.tiles import LARGEST_TILE
 from areno.ops.attention.wide import wide_backward
 from areno.ops.backend import ceil_div, has_large_shared_memory
 from areno.ops.heads import in_tiles, tile_width
+from areno.ops.rebuild import restored, to_save
 
 WIDE = 128
 """Above it a head takes the backward pass of wide.py."""
@@ -63,15 +64,15 @@ class CausalAttention(torch.autograd.Function):
         grid = (batch * heads, padded // tile["QUERIES"], ceil_div(v_dim, columns))
         keys, values = _whole_heads(k, tile["KEYS"]), in_tiles(v, tile["KEYS"], columns)
         attention_forward[grid](q, keys, values, starts, sinks, out, lse, *ctx.sizes, columns, **tile)
-        ctx.save_for_backward(q, k, v, sinks, starts, ends, out, lse)
+        ctx.save_for_backward(k, v, sinks, starts, ends, out, lse, *to_save(ctx, q))
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, starts, ends, out, lse = ctx.saved_tensors
+        k, v, sinks, starts, ends, out, lse, *q = ctx.saved_tensors
         length, window, scale, *_, dim, v_dim, softcap = ctx.sizes
-        tensors = q, k, v, starts, ends, out, lse, dout.contiguous()
+        tensors = restored(ctx, q), k, v, starts, ends, out, lse, dout.contiguous()
         if max(dim, v_dim) > WIDE:
             dq, dk, dv, delta = wide_backward(*tensors, window, scale, softcap)
         else:

@@ -126,13 +126,13 @@ def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, piece: range, *walks: 
     launch = tiles.narrow_walk if 2 * len(walks) * b * h * documents <= MULTIPROCESSORS else tiles.walk
     keys, values = tile_width(dk), min(tile_width(dv), launch.columns)
     rows = b * h * ceil_div(dv, values)
-    segments = max(min(2 * MULTIPROCESSORS // rows, len(piece) // 4), 1)
+    segments = max(min(MULTIPROCESSORS // (rows * len(walks)), len(piece) // 4), 1)  # a second wave would only wait
     tensors: list[Any] = [None] * 10
     strides = [0] * 4
     for i, (x, first, last, out, states) in enumerate(walks):
         strides[2 * i : 2 * i + 2] = x.stride(1), out.stride(1)
         x, out = in_tiles(x, tiles.chunk, values), in_tiles(out, tiles.chunk, values)
-        tensors[5 * i : 5 * i + 5] = x, first, last, out, states
+        tensors[5 * i : 5 * i + 5] = x, first, last, out, None if states is None else in_tiles(states, values, keys)
     walk_rows[rows, segments, len(walks)](
         *(in_tiles(x, tiles.chunk, keys) for x in (q, k)), *(in_tiles(x, tiles.chunk, tiles.chunk) for x in chunks[:2]),
         in_tiles(chunks.factors, 1, tiles.chunk), chunks.through, *tensors, length, padded, piece.start, len(piece),

@@ -1,4 +1,4 @@
-"""Where a Gated DeltaNet mixer's tensors lie in its projection."""
+"""Where a Gated DeltaNet mixer's tensors lie in its wide projection."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Layout(NamedTuple):
-    """A projected token is [q: hk dk | k: hk dk | v: h dv | z: h dv | b: h | a: h]."""
+    """A projected token is [q: hk dk | k: hk dk | v: h dv | z: h dv]."""
 
     hk: int
     dk: int
@@ -14,9 +14,9 @@ class Layout(NamedTuple):
     dv: int
 
     def split(self, projected: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v together, which go through the convolution; the output's gate z; and b and a, for beta and g."""
+        """q, k and v together, which go through the convolution, and the output's gate z."""
         values = self.h * self.dv
-        return projected.split_with_sizes([2 * self.hk * self.dk + values, values, self.h, self.h], 2)
+        return projected.split_with_sizes([2 * self.hk * self.dk + values, values], 2)
 
     def heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = qkv.split_with_sizes([self.hk * self.dk, self.hk * self.dk, self.h * self.dv], 2)

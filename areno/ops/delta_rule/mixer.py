@@ -23,37 +23,42 @@ from areno.ops.gated_norm.reference import Norm
 
 
 class FusedMixer(torch.autograd.Function):
-    """`taps` is the convolution's weight, [channels, width]. `weight` is the norm's, [dv], the same for every head."""
+    """`projected` follows the `Layout`, and `ba` is [b, l, 2 h].
+
+    `taps` is the convolution's weight, [channels, width]. `weight` is the norm's, [dv], the same for every head.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, projected: Tensor, taps: Tensor, A_log: Tensor, dt_bias: Tensor, weight: Tensor,
+        ctx: Any, projected: Tensor, ba: Tensor, taps: Tensor, A_log: Tensor, dt_bias: Tensor, weight: Tensor,
         documents: Documents | None, layout: Layout, norm: Norm,
     ) -> Tensor:  # fmt: skip
-        projected, taps, A_log, dt_bias, weight = map(dense, (projected, taps, A_log, dt_bias, weight))
+        projected, ba, taps, A_log, dt_bias, weight = map(dense, (projected, ba, taps, A_log, dt_bias, weight))
         seq_idx, starts = (None, None) if documents is None else (documents.seq_idx, documents.starts)
-        raw, z, b, a = layout.split(projected)
+        (raw, z), (b, a) = layout.split(projected), ba.chunk(2, 2)
         g, beta = gates.forward(b, a, A_log, dt_bias)
         given = Operands(*layout.heads(convolution.forward(raw, taps, None, seq_idx, silu=True)), g, beta)
         o, chunks = fused.forward(ctx, given, documents, Options(layout.dk**-0.5, normalize_qk=True), None)
-        ctx.save_for_backward(projected, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks)
+        ctx.save_for_backward(projected, ba, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks)
         ctx.layout, ctx.norm = layout, norm
         return gated_norm.forward(o.flatten(2), z, weight, norm)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        projected, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks = ctx.saved_tensors
-        layout, wanted, d_projected = ctx.layout, ctx.needs_input_grad, torch.empty_like(projected)
-        (raw, z, _, a), (d_raw, dz, db, da) = layout.split(projected), layout.split(d_projected)
+        projected, ba, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks = ctx.saved_tensors
+        layout, wanted = ctx.layout, ctx.needs_input_grad
+        d_projected, d_ba = torch.empty_like(projected), torch.empty_like(ba)
+        (raw, z), (d_raw, dz) = layout.split(projected), layout.split(d_projected)
+        (_, a), (db, da) = ba.chunk(2, 2), d_ba.chunk(2, 2)
 
-        do, d_weight = gated_norm.backward(o.flatten(2), z, weight, ctx.norm, upstream, dz, wanted[4])
+        do, d_weight = gated_norm.backward(o.flatten(2), z, weight, ctx.norm, upstream, dz, wanted[5])
         qkv = convolution.forward(raw, taps, None, seq_idx, silu=True)
         d_qkv = torch.empty_like(qkv)
         (q, k, v), into = layout.heads(qkv), Operands(*layout.heads(d_qkv))
         d = fused.backward(ctx, Operands(q, k, v, g, beta), starts, Chunks(*chunks), do.view(o.shape), None, into)
-        d_taps, _ = convolution.backward(raw, taps, None, seq_idx, True, d_qkv, d_raw, wanted[1])
+        d_taps, _ = convolution.backward(raw, taps, None, seq_idx, True, d_qkv, d_raw, wanted[2])
         gates.backward(a, A_log, dt_bias, beta, d.g, d.beta, db, da)
-        dA_log = (d.g * g).sum((0, 1)) if wanted[2] else None
-        d_bias = da.sum((0, 1), dtype=torch.float32) if wanted[3] else None
-        return d_projected, d_taps, dA_log, d_bias, d_weight, None, None, None
+        dA_log = (d.g * g).sum((0, 1)) if wanted[3] else None
+        d_bias = da.sum((0, 1), dtype=torch.float32) if wanted[4] else None
+        return d_projected, d_ba, d_taps, dA_log, d_bias, d_weight, None, None, None

@@ -10,7 +10,6 @@ from areno.ops.backend import rows_of, use_triton_products
 from areno.ops.frozen import FrozenWeight
 from areno.ops.lora.adapters import Adapter, stack_adapters
 from areno.ops.lora.linear import LoraLinear
-from areno.ops.rebuild import source_of
 
 LARGEST_FUSED_RANK = 64
 """Of gate and up together. Above it their sums no longer fit in the gate kernel's registers."""
@@ -32,7 +31,7 @@ def lora_linear(x: Tensor, projection: Projection) -> Tensor:
     a, b = stack_adapters(projection.adapters, x.dtype) if projection.adapters else (None, None)
     if b is not None and projection.unadapted:
         b = F.pad(b, (0, 0, 0, projection.unadapted))
-    y = LoraLinear.apply(rows_of(x), source_of(x), projection.weight, a, b)
+    y = LoraLinear.apply(rows_of(x), projection.weight, a, b)
     if projection.bias is not None:
         y = y + projection.bias.to(y.dtype)
     return y.unflatten(0, x.shape[:-1]) if x.ndim > 1 else y[0]
@@ -45,7 +44,7 @@ def lora_mlp(x: Tensor, gate_up: Projection, down: Projection, gate: Gate) -> Te
     from areno.ops.lora.mlp import LoraDown, LoraGate
 
     (a1, b1), (a2, b2) = stack_adapters(gate_up.adapters, x.dtype), stack_adapters(down.adapters, x.dtype)
-    h, t2 = LoraGate.apply(rows_of(x), source_of(x), gate_up.weight, a1, b1, a2, gate.activation)
+    h, t2 = LoraGate.apply(rows_of(x), gate_up.weight, a1, b1, a2, gate.activation)
     y = LoraDown.apply(h, t2, down.weight, b2)
     return y.view(*x.shape[:-1], y.shape[-1])
 

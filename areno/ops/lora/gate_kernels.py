@@ -14,7 +14,7 @@ from areno.ops.backend import ceil_div, has_large_shared_memory
 from areno.ops.device import dot, narrow, store
 from areno.ops.launch import Relaunched
 
-# (rows, columns, warps, stages, programs to aim for)
+# (rows, columns, warps, stages, programs in a wave)
 LARGE_TILES = {"forward": (64, 64, 4, 4, 528), "backward": (64, 64, 4, 3, 264)}
 SMALL_TILES = {"forward": (32, 64, 4, 2, 1056), "backward": (32, 64, 4, 2, 528)}
 SMALLEST_TILES = {"forward": (16, 32, 4, 2, 1056), "backward": (16, 32, 4, 2, 528)}
@@ -121,9 +121,31 @@ def _tiles(t1: Tensor, a2: Tensor, direction: str) -> tuple[int, int, int, int, 
 
 
 def _share(tiles: int, across: int, programs: int) -> tuple[int, int]:
-    """(parts, tiles in a part) of a walk, so that `across` walks side by side make at most about `programs`."""
-    span = max(ceil_div(tiles, max(programs // max(across, 1), 1)), 1)
+    """(parts, tiles in a part) of a walk, so that `across` walks side by side fill whole waves of `programs`.
+
+    A program's start and end cost about as much as two tiles.
+    """
+    spans = [max(ceil_div(tiles, max(waves * programs // max(across, 1), 1)), 1) for waves in (1, 2, 3)]
+    costs = [(ceil_div(across * ceil_div(tiles, span), programs) * (span + 2), -span) for span in spans]
+    span = -min(costs)[1]
     return ceil_div(tiles, span), span
+
+
+@Relaunched
+@triton.jit(do_not_specialize=["parts"])
+def _add_parts(PARTS: tl.tensor, TOTAL: tl.tensor, size: int, parts: int, BLOCK: tl.constexpr) -> None:
+    index, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.zeros((8, BLOCK), tl.float32)
+    for first in range(0, parts, 8):
+        part = first + tl.arange(0, 8)[:, None].to(tl.int64)
+        total += tl.load(PARTS + part * size + index, (part < parts) & (index < size), 0.0).to(tl.float32)
+    store(TOTAL + index, tl.sum(total, 0, keep_dims=True), index < size)
+
+
+def _sum(parts: Tensor) -> Tensor:
+    """`parts.sum(0)`, which takes PyTorch twice as long at these shapes."""
+    total = parts.new_empty(parts.shape[1:])
+    _add_parts[(ceil_div(total.numel(), 256),)](parts, total, total.numel(), len(parts), 256, num_warps=1)
+    return total
 
 
 def gate_forward(gate_up: Tensor, t1: Tensor, b1: Tensor, a2: Tensor, activation: str) -> tuple[Tensor, Tensor]:
@@ -136,7 +158,7 @@ def gate_forward(gate_up: Tensor, t1: Tensor, b1: Tensor, a2: Tensor, activation
     _gate_forward[parts, across](
         gate_up, t1, b1, a2, h, t2, rows, width, span, r1, r2, activation, tile_rows, columns, stages, num_warps=warps
     )
-    return h, t2.sum(0, dtype=t2.dtype)
+    return h, _sum(t2)
 
 
 def gate_backward(
@@ -153,5 +175,5 @@ def gate_backward(
         gate_up, scales, t1, b1, a2, dh, dt2, dgate_up, dt1, db1_da2,
         rows, width, span, r1, r2, activation, tile_rows, columns, stages, num_warps=warps,
     )  # fmt: skip
-    db1, da2 = db1_da2.sum(0, dtype=t1.dtype).split([b1.numel(), a2.numel()])
-    return dgate_up, dt1.sum(0, dtype=t1.dtype), db1.view(b1.shape), da2.view(a2.shape)
+    db1, da2 = _sum(db1_da2).split([b1.numel(), a2.numel()])
+    return dgate_up, _sum(dt1), db1.view(b1.shape), da2.view(a2.shape)

@@ -15,8 +15,7 @@ from torch.autograd.function import once_differentiable
 from areno.ops.frozen import FrozenWeight
 from areno.ops.frozen.fp8 import Fp8, quantize_rows
 from areno.ops.lora.gate_kernels import gate_backward, gate_forward
-from areno.ops.lora.linear import kept_input, saved_input
-from areno.ops.rebuild import Source
+from areno.ops.rebuild import restored, to_save
 
 
 class LoraGate(torch.autograd.Function):
@@ -24,24 +23,23 @@ class LoraGate(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, source: Source | None, w1: FrozenWeight, a1: Tensor, b1: Tensor, a2: Tensor,
-        activation: str,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        ctx: Any, x: Tensor, w1: FrozenWeight, a1: Tensor, b1: Tensor, a2: Tensor, activation: str
+    ) -> tuple[Tensor, Tensor]:
         t1 = x @ a1.T
         frozen_gate_up = w1.forward(x)
         gate_up, scales = quantize_rows(frozen_gate_up) if isinstance(w1, Fp8) else (frozen_gate_up, None)
-        ctx.save_for_backward(gate_up, scales, t1, a1, b1, a2, *kept_input(ctx, x, source))
+        ctx.save_for_backward(gate_up, scales, t1, a1, b1, a2, *to_save(ctx, x))
         ctx.w1, ctx.activation = w1, activation
         return gate_forward(frozen_gate_up, t1, b1, a2, activation)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dh: Tensor, dt2: Tensor) -> tuple[Tensor | None, ...]:
-        gate_up, scales, t1, a1, b1, a2, *kept = ctx.saved_tensors
+        gate_up, scales, t1, a1, b1, a2, *x = ctx.saved_tensors
         dgate_up, dt1, db1, da2 = gate_backward(gate_up, scales, t1, b1, a2, dh, dt2, ctx.activation)
-        da1 = dt1.T @ saved_input(ctx, kept)
+        da1 = dt1.T @ restored(ctx, x)
         dx = ctx.w1.backward(dgate_up, dt1, a1) if ctx.needs_input_grad[0] else None
-        return dx, None, None, da1, db1, da2, None
+        return dx, None, da1, db1, da2, None
 
 
 class LoraDown(torch.autograd.Function):

@@ -15,6 +15,7 @@ from areno.ops.backend import ceil_div
 from areno.ops.device import store
 from areno.ops.launch import Relaunched
 from areno.ops.norm.kernels import tile_for
+from areno.ops.rebuild import restored, to_save
 
 
 @Relaunched
@@ -53,14 +54,15 @@ class ClosingNorm(torch.autograd.Function):
     ) -> Tensor:
         x, weight, y = x.contiguous(), weight.contiguous(), x.new_empty(x.shape, dtype=torch.result_type(x, stream))
         _launch(x, weight, scalar, stream.contiguous(), y, None, eps=eps, offset=offset)
-        ctx.save_for_backward(x, weight, scalar)
+        ctx.save_for_backward(weight, scalar, *to_save(ctx, x))
         ctx.eps, ctx.offset = eps, offset
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, scalar), dy = ctx.saved_tensors, dy.contiguous()
+        weight, scalar, *saved = ctx.saved_tensors
+        x, dy = restored(ctx, saved), dy.contiguous()
         dx, d_stream = torch.empty_like(x), None if scalar is None else torch.empty_like(dy)
         _launch(x, weight, scalar, dy, d_stream, dx, eps=ctx.eps, offset=ctx.offset)
         return dx, dy if d_stream is None else d_stream, None, None, None, None

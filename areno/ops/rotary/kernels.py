@@ -6,6 +6,7 @@ qkv is [tokens, all heads, dim]; cos and sin are [tokens, 2 HALF]. A program tak
 gates are copied, so that attention does not keep the whole projection alive.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch.autograd.function import once_differentiable
 from areno.ops.backend import ceil_div, dense, power_of_two, rows_of
 from areno.ops.device import store
 from areno.ops.launch import Relaunched
+from areno.ops.rebuild import rebuildable
+from areno.ops.rotary.reference import Heads
 
 TILE, WARPS = 2048, 4
 
@@ -125,6 +128,25 @@ def _tile(dim: int, rotated: int) -> dict[str, int]:
     return {"DIM": dim, "HALF": rotated // 2, "TOKENS": max(TILE // power_of_two(dim), 1), "num_warps": WARPS}
 
 
+def _forward(
+    qkv: Tensor, cos: Tensor, sin: Tensor, wq: Tensor | None, wk: Tensor | None, kv_heads: int, gated: bool,
+    form: tuple[float, float, bool],
+) -> tuple[Heads, tuple[Any, ...]]:  # fmt: skip
+    """The heads, and the kernel's sizes."""
+    *leading, all_heads, dim = qkv.shape
+    heads = (all_heads - 2 * kv_heads) // (2 if gated else 1)
+    q, k, v = (qkv.new_empty(*leading, count, dim) for count in (heads, kv_heads, kv_heads))
+    gate, qkv, tile = torch.empty_like(q) if gated else None, rows_of(qkv.flatten(-2)), _tile(dim, cos.shape[-1])
+    sizes = (len(qkv), heads, kv_heads, qkv.stride(0), *form)
+    grid = (ceil_div(len(qkv), tile["TOKENS"]) * all_heads,)
+    _rope[grid](qkv, q, k, v, gate, cos, sin, wq, wk, None, None, *sizes, **tile)
+    return Heads(q, k, v, gate), sizes
+
+
+def _queries(qkv: Tensor, cos: Tensor, sin: Tensor, wq: Tensor, kv_heads: int, **options: Any) -> Tensor:
+    return _forward(qkv[..., : qkv.shape[-2] - 2 * kv_heads, :], cos, sin, wq, wq, 0, **options)[0].q
+
+
 class SplitAndRope(torch.autograd.Function):
     """Gives q, k, v and the gates, which are None unless `gated`."""
 
@@ -133,16 +155,12 @@ class SplitAndRope(torch.autograd.Function):
         ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, gated: bool,
         wq: Tensor | None, wk: Tensor | None, eps: float, offset: float, norm_values: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
-        *leading, ctx.all_heads, dim = qkv.shape
-        heads = (ctx.all_heads - 2 * kv_heads) // (2 if gated else 1)
-        q, k, v = (qkv.new_empty(*leading, count, dim) for count in (heads, kv_heads, kv_heads))
-        gate = torch.empty_like(q) if gated else None
-        cos, sin = (table.expand(*leading, -1).contiguous() for table in (cos, sin))
-        qkv, tile = rows_of(qkv.flatten(-2)), _tile(dim, cos.shape[-1])
-        ctx.sizes = (len(qkv), heads, kv_heads, qkv.stride(0), eps, offset, norm_values)
-        grid = (ceil_div(len(qkv), tile["TOKENS"]) * ctx.all_heads,)
-        _rope[grid](qkv, q, k, v, gate, cos, sin, wq, wk, None, None, *ctx.sizes, **tile)
+        ctx.all_heads, form = qkv.shape[-2], (eps, offset, norm_values)
+        cos, sin = (table.expand(*qkv.shape[:-2], -1).contiguous() for table in (cos, sin))
+        (q, k, v, gate), ctx.sizes = _forward(qkv, cos, sin, wq, wk, kv_heads, gated, form)
         ctx.save_for_backward(None if wq is None else qkv, cos, sin, wq, wk)
+        if wq is not None:  # the norm keeps qkv, so attention need not keep the queries as well
+            rebuildable(q, partial(_queries, kv_heads=kv_heads, gated=gated, form=form), qkv, cos, sin, wq)
         return q, k, v, gate
 
     @staticmethod
@@ -153,6 +171,7 @@ class SplitAndRope(torch.autograd.Function):
         dqkv, tile = dq.new_empty(*dq.shape[:-2], ctx.all_heads, dim), _tile(dim, cos.shape[-1])
         blocks = ceil_div(tokens, tile["TOKENS"])
         dw = dq.new_zeros(blocks, ctx.all_heads, dim, dtype=torch.float32) if any(ctx.needs_input_grad[5:7]) else None
+        qkv = None if qkv is None else rows_of(qkv.flatten(-2))
         _rope[(blocks * ctx.all_heads,)](
             qkv, *map(dense, (dq, dk, dv, d_gate)), cos, sin, wq, wk, dqkv, dw, *ctx.sizes, **tile
         )
