@@ -19,6 +19,7 @@ PLUGIN = Plugin(
         *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),  # a bare "down_proj" would mean the experts' too
     ),
     expert_targets=("experts.gate_up_proj", "experts.down_proj"),
+    host_tables=("embed_tokens_per_layer",),
     tiny=TINY
     | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 32, "final_logit_softcapping": 5.0}
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}

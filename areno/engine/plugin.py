@@ -40,6 +40,8 @@ class Plugin:
     """The linear layers that `targets: auto` adapts, by the end of their path. Those a model lacks are passed over."""
     expert_targets: tuple[str, ...] = ()
     """The 3-D parameters that `lora.experts` adapts, by the end of their path."""
+    host_tables: tuple[str, ...] = ()
+    """Embeddings that are only looked up, by the end of their path. On a small card they stay on the host."""
     auto_class: str = "AutoModelForCausalLM"
     """The class of transformers that loads it."""
     needs_masks: bool = False

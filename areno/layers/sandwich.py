@@ -40,9 +40,8 @@ class SandwichDecoder(Role):
 
         if embedding is not None:
             stream = norm_and_add(closing, branch, stream)
-            branch = _widened(
-                module.act_fn(module.per_layer_input_gate(stream)) * embedding, module.per_layer_projection
-            )
+            gated = module.act_fn(module.per_layer_input_gate(stream)) * embedding
+            branch = _widened(gated, module.per_layer_projection)
             closing = module.post_per_layer_input_norm
         return norm_and_add(closing, branch, stream, getattr(module, "layer_scalar", None))
 

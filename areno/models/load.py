@@ -21,7 +21,7 @@ from areno.engine import auto_class
 from areno.engine.registry import unwrapped
 from areno.engine.wrappers import set_towers_aside
 from areno.errors import InputError
-from areno.models import added_streams
+from areno.models import added_streams, host_tables
 from areno.models.adapters import ADAPTER_WEIGHTS, add_lora, load_adapter
 from areno.models.config_changes import check_changes
 from areno.models.folder.companions import stop_tokens
@@ -30,7 +30,7 @@ from areno.models.folder.source import pinned, weight_files
 from areno.models.folder.tensors import Tensors
 from areno.models.folder.weights import skeleton
 from areno.models.precision import chosen_dtype, default_device
-from areno.models.quantize import is_dequantized, nf4_config, quantize_fp8
+from areno.models.quantize import SOME_ON_HOST, is_dequantized, nf4_config, quantize_fp8
 from areno.models.targets import ends_in, target_names
 from areno.models.untrained import untrained_tokens
 from areno.recipe import Recipe
@@ -112,7 +112,7 @@ def trainable_model(
 
     for weight in model.parameters():
         if weight.requires_grad:
-            weight.data = weight.data.float()
+            weight.data = weight.data.to(torch.float32, copy=True)  # which also takes a table off the host
     return model.train()
 
 
@@ -124,6 +124,7 @@ def base_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch
     model = load(settings, config, dtype, device)
     keep_four_bit_trainable(model)
     _fit_vocabulary(model, settings, len(tokenizer))
+    host_tables.settle(model, dtype, device)  # those that were drawn or have grown
     return model
 
 
@@ -189,7 +190,7 @@ def _config(settings: Model, changes: dict[str, Any]) -> Any:
 
 def _pretrained(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     if (stored := quantization_of(config)).get("load_in_4bit"):
-        config.quantization_config = stored | {"bnb_4bit_compute_dtype": dtype}
+        config.quantization_config = stored | {"bnb_4bit_compute_dtype": dtype, **SOME_ON_HOST}
     with reading("model", settings.name):
         # No pickle is ever loaded.
         options = {"use_safetensors": True, **_source(settings)}
@@ -229,9 +230,11 @@ def _loaded(
 ) -> Any:
     if settings.quantize == "nf4" and not quantization_of(config):
         options["quantization_config"] = nf4_config(dtype)
+    places = host_tables.device_map(config, dtype, device)
     model, report = model_class.from_pretrained(
-        name, config=config, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
+        name, config=config, dtype=dtype, device_map=places, output_loading_info=True, **options
     )
+    host_tables.settle(model, dtype, device)
     if missing := sorted(report["missing_keys"]):
         log.warning("%s lacks %d weights, such as %s. They start at random", settings.name, len(missing), missing[0])
     return model

@@ -16,6 +16,7 @@ from areno.models.adapters import add_lora
 from areno.models.added_streams import add_streams
 from areno.models.context import check_context
 from areno.models.folder.quantized import format_of
+from areno.models.host_tables import large_tables
 from areno.models.load import load_config
 from areno.models.precision import chosen_dtype
 from areno.models.quantize import is_dequantized
@@ -93,7 +94,8 @@ def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
         weights = 0.0 if dtype == torch.float32 else parameters * dtype.itemsize  # the copies that autocast makes
     else:
         saving = dtype.itemsize - _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
-        weights = parameters * dtype.itemsize - quantizable * saving
+        on_host = sum(table.weight.numel() for table in large_tables(model, dtype, device).values())
+        weights = (parameters - on_host) * dtype.itemsize - quantizable * saving
 
     embeddings = model.get_input_embeddings().weight
     # A trained head and embedding each form a float32 gradient before it is added to the step's.
