@@ -30,7 +30,7 @@ from areno.models.folder.source import pinned, weight_files
 from areno.models.folder.tensors import Tensors
 from areno.models.folder.weights import skeleton
 from areno.models.precision import chosen_dtype, default_device
-from areno.models.quantize import SOME_ON_HOST, is_dequantized, nf4_config, quantize_fp8
+from areno.models.quantize import is_dequantized, nf4_config, quantize_fp8
 from areno.models.targets import ends_in, target_names
 from areno.models.untrained import untrained_tokens
 from areno.recipe import Recipe
@@ -190,7 +190,7 @@ def _config(settings: Model, changes: dict[str, Any]) -> Any:
 
 def _pretrained(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     if (stored := quantization_of(config)).get("load_in_4bit"):
-        config.quantization_config = stored | {"bnb_4bit_compute_dtype": dtype, **SOME_ON_HOST}
+        config.quantization_config = stored | {"bnb_4bit_compute_dtype": dtype}
     with reading("model", settings.name):
         # No pickle is ever loaded.
         options = {"use_safetensors": True, **_source(settings)}
@@ -228,9 +228,12 @@ def _random(settings: Model, config: Any, dtype: torch.dtype, device: torch.devi
 def _loaded(
     model_class: Any, name: str | None, settings: Model, config: Any, dtype: torch.dtype, device: Any, **options: Any
 ) -> Any:
-    if settings.quantize == "nf4" and not quantization_of(config):
-        options["quantization_config"] = nf4_config(dtype)
     places = host_tables.device_map(config, dtype, device)
+    leave = {"llm_int8_enable_fp32_cpu_offload": len(places) > 1}  # which bitsandbytes needs for a table on the host
+    if (stored := quantization_of(config)) and len(places) > 1:
+        config.quantization_config = stored | leave
+    elif settings.quantize == "nf4" and not stored:
+        options["quantization_config"] = nf4_config(dtype, **leave)
     model, report = model_class.from_pretrained(
         name, config=config, dtype=dtype, device_map=places, output_loading_info=True, **options
     )

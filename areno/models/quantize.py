@@ -23,9 +23,6 @@ from areno.recipe import Recipe
 
 Rounding = Callable[[Tensor], Tensor]
 
-SOME_ON_HOST = {"llm_int8_enable_fp32_cpu_offload": True}
-"""Despite its name, this only lets a 4-bit model be loaded with a module on the host. See `host_tables`."""
-
 
 def is_dequantized(recipe: Recipe, config: Any) -> bool:
     """Whether the checkpoint is quantized, and loaded as plain weights. Those of bitsandbytes can stay under LoRA."""
@@ -36,13 +33,13 @@ def is_dequantized(recipe: Recipe, config: Any) -> bool:
     return stored.get("quant_method") in ("fp8", "mxfp8", "mxfp4")
 
 
-def nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
+def nf4_config(dtype: torch.dtype, **options: Any) -> BitsAndBytesConfig:
     if find_spec("bitsandbytes") is None:
         raise InputError("model.quantize: nf4 needs bitsandbytes. Run `pip install bitsandbytes`")
     logging.getLogger("bitsandbytes").setLevel(logging.NOTSET)  # its warnings concern this run
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype,
-        **SOME_ON_HOST,
+        **options,
     )  # fmt: skip
 
 
