@@ -16,7 +16,7 @@ from areno.ops.backend import MULTIPROCESSORS, as_rows, ceil_div, dense
 from areno.ops.delta_rule.gradients import chunk_gradients
 from areno.ops.delta_rule.reference import Options
 from areno.ops.delta_rule.solve import solve_chunks
-from areno.ops.delta_rule.tiling import SOLVE_REGISTERS, pieces, tiling
+from areno.ops.delta_rule.tiling import SOLVE_REGISTERS, USUAL_DOCUMENT, pieces, tiling
 from areno.ops.delta_rule.tokens import FACTORS
 from areno.ops.delta_rule.walks import walk_rows
 from areno.ops.heads import in_tiles, tile_width
@@ -60,7 +60,7 @@ def forward(
     """o, and the chunks, for the caller to save. The options of the backward pass are left on `ctx`."""
     ctx.options, ctx.tiling = options, tiling(given.v)
     ctx.pieces = pieces(given.v, given.k.shape[3], ctx.tiling.chunk)
-    ctx.longest = documents and documents.longest
+    ctx.longest = documents and (documents.longest or USUAL_DOCUMENT)
     return _solve_and_walk(ctx, given, documents and documents.starts, final)
 
 

@@ -11,6 +11,8 @@ SOLVE_REGISTERS = 168
 """For each thread of `solve_chunks`, so that three programs fit a multiprocessor. One alone would mostly wait."""
 
 
+USUAL_DOCUMENT = 2048
+"""The length for which a packed row is tiled where the host knows no bound."""
 SMALL_SCRATCH = 2**27
 """Bytes of states below which a row is not worth cutting into pieces."""
 
