@@ -23,14 +23,15 @@ from areno.ops.launch import Relaunched
 
 
 @triton.jit
-def _next_cut(THROUGH: tl.tensor, start: int, chunks: int, REVERSE: tl.constexpr) -> tl.tensor:
-    """The first step of a walk, from `start` on, that lets no state through. Failing that, its last step."""
-    cut = chunks - 1
-    for first in range(start, chunks, 512):
+def _nearest_cut(THROUGH: tl.tensor, target: int, chunks: int, REVERSE: tl.constexpr) -> tl.tensor:
+    """Among the steps of a walk that let no state through, and its last one, the nearest to `target`."""
+    before, after = -chunks, chunks - 1
+    for first in range(0, chunks, 512):
         step = first + tl.arange(0, 512)
-        through = tl.load(THROUGH + (chunks - 1 - step if REVERSE else step), step < chunks, 0.0)
-        cut = tl.minimum(cut, tl.min(tl.where(through == 0, step, chunks)))
-    return cut
+        is_cut = tl.load(THROUGH + (chunks - 1 - step if REVERSE else step), step < chunks, 1.0) == 0
+        before = tl.maximum(before, tl.max(tl.where(is_cut & (step < target), step, -chunks)))
+        after = tl.minimum(after, tl.min(tl.where(is_cut & (step >= target), step, chunks)))
+    return tl.where(target - before < after - target, before, after)
 
 
 @triton.jit
@@ -40,8 +41,8 @@ def _segment(THROUGH: tl.tensor, chunks: int, REVERSE: tl.constexpr) -> tuple[tl
     A segment runs from one cut to the next. It repeats the step of the first, only to learn the state that leaves it.
     """
     segment, share = tl.program_id(1), tl.cdiv(chunks, tl.num_programs(1))
-    end = _next_cut(THROUGH, (segment + 1) * share, chunks, REVERSE) + 1
-    own = tl.where(segment == 0, 0, _next_cut(THROUGH, segment * share, chunks, REVERSE) + 1)
+    end = _nearest_cut(THROUGH, (segment + 1) * share, chunks, REVERSE) + 1
+    own = tl.where(segment == 0, 0, _nearest_cut(THROUGH, segment * share, chunks, REVERSE) + 1)
     return tl.where(own < end, tl.maximum(own - 1, 0), end), own, end
 
 

@@ -134,17 +134,17 @@ def _share(tiles: int, across: int, programs: int) -> tuple[int, int]:
 @Relaunched
 @triton.jit(do_not_specialize=["parts"])
 def _add_parts(PARTS: tl.tensor, TOTAL: tl.tensor, size: int, parts: int, BLOCK: tl.constexpr) -> None:
-    index, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.zeros((8, BLOCK), tl.float32)
-    for first in range(0, parts, 8):
-        part = first + tl.arange(0, 8)[:, None].to(tl.int64)
+    index, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.zeros((16, BLOCK), tl.float32)
+    for first in range(0, parts, 16):
+        part = first + tl.arange(0, 16)[:, None].to(tl.int64)
         total += tl.load(PARTS + part * size + index, (part < parts) & (index < size), 0.0).to(tl.float32)
     store(TOTAL + index, tl.sum(total, 0, keep_dims=True), index < size)
 
 
 def _sum(parts: Tensor) -> Tensor:
-    """`parts.sum(0)`, which takes PyTorch twice as long at these shapes."""
+    """`parts.sum(0)`, which is slow in PyTorch at these shapes."""
     total = parts.new_empty(parts.shape[1:])
-    _add_parts[(ceil_div(total.numel(), 256),)](parts, total, total.numel(), len(parts), 256, num_warps=1)
+    _add_parts[(ceil_div(total.numel(), 256),)](parts, total, total.numel(), len(parts), 256)
     return total
 
 
