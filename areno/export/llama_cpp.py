@@ -82,7 +82,9 @@ def _run(name: str, command: list[object]) -> None:
         list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
     )
     if done.returncode:
-        last_lines = "\n".join(f"  {line}" for line in done.stderr.strip().splitlines()[-3:])
+        lines = done.stderr.strip().splitlines()
+        causes = [line for line in lines[:-3] if "error loading model" in line]  # more lines follow that one
+        last_lines = "\n".join(f"  {line}" for line in [*causes[:1], *lines[-3:]])
         raise InputError(
             f"{name} ended with status {done.returncode}:\n{last_lines}\n"
             "If this llama.cpp does not know the model, a newer one may. --format merged does not need it"

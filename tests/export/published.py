@@ -1,7 +1,6 @@
 """Tiny checkpoints with what published ones have, and plain transformers to read them."""
 
 import json
-import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -25,7 +24,7 @@ def publish(folder, family, **config):
     for name, text in EXTRA_FILES.items():
         (folder / name).write_text(text)
     edit(folder / "config.json", known_to_other_tools=True)
-    if any(re.search(pattern, "mtp.fc.weight") for pattern in model._keys_to_ignore_on_load_unexpected or ()):
+    if family in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
         store(folder, tensors(folder) | {"mtp.fc.weight": torch.randn(8, 8).bfloat16()})
     return folder
 

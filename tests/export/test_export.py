@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import areno
-from areno.data.display import printable
 from areno.models.folder import rewrite
+from areno.notices import printable
 from tests import tiny
 from tests.cli.shell import areno as shell
 

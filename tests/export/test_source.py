@@ -37,7 +37,7 @@ def read(path):
 def test_with_all_weights_trained_the_towers_and_unused_tensors_are_carried_over(tmp_path, family):
     before = tensors(publish(tmp_path / "model", family))
     run = train(tmp_path, lora=False, data={}, engine={"patch": False})
-    assert ("mtp.fc.weight" in before) == (family in ("qwen3_5_moe", "nemotron_h"))
+    assert ("mtp.fc.weight" in before) == (family == "qwen3_5_moe")
     for folder in results(run):
         after = tensors(folder)
         assert after.keys() == before.keys()
@@ -66,6 +66,16 @@ def test_adapted_experts_go_back_into_the_tensors_that_they_came_from(tmp_path):
         tensors(export(run)).keys() == before.keys()
         and "model.layers.0.block_sparse_moe.experts.11.w3.weight" in before
     )
+    assert error(logits(load(tmp_path / "out")), logits(areno.load(run, device="cpu"))) < 1e-4
+
+
+def test_experts_that_are_published_transposed_stay_so(tmp_path):
+    source = publish(tmp_path / "model", "qwen3_vl_moe")
+    stacks = {name: x for name, x in load(source).state_dict().items() if ".experts." in name}
+    store(source, before := tensors(source) | {name: x.mT for name, x in stacks.items()})
+    run = train(tmp_path, lora={"experts": True})
+    after = tensors(export(run))
+    assert stacks and all(after[name].shape == before[name].shape != x.shape for name, x in stacks.items())
     assert error(logits(load(tmp_path / "out")), logits(areno.load(run, device="cpu"))) < 1e-4
 
 
