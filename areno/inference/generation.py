@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from areno.engine.probe import evaluation_mode
 from areno.inference.replay import can_replay, replaying, static_cache
+from areno.layers.scaled_rope import rope_changes_by
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def generate(
     written: dict[int, Completion] = {}
     with evaluation_mode(base), _decoding(base), replaying(base) if replay else nullcontext():
         while batch := waiting[len(written) : len(written) + batch_size]:
-            batch = batch[: _room(base.config.get_text_config(), [len(prompts[index]) for index in batch])]
+            lengths = [len(prompts[index]) for index in batch]
+            batch = batch[: _room(base.config.get_text_config(), lengths, max_new_tokens)]
             try:
                 written.update(zip(batch, complete(batch), strict=True))
             except torch.OutOfMemoryError:
@@ -114,12 +116,14 @@ def _uniform(seed: int, steps: int) -> Tensor:
     return 1 - torch.rand(steps + 1, generator=torch.Generator().manual_seed(seed))
 
 
-def _room(config: Any, lengths: list[int]) -> int:
+def _room(config: Any, lengths: list[int], new_tokens: int) -> int:
     """How many of these prompts, the longest first, transformers can complete together without changing any."""
     if getattr(config, "mamba_rms_norm", False):
         return 1  # in 5.17, Falcon-H1's gated norm mixes up the rows of a one-token step
     if any("compressed" in kind for kind in getattr(config, "layer_types", None) or ()):
         return lengths.count(lengths[0])  # padding would move the borders of DeepSeek-V4's compressed blocks
+    if rope_changes_by(config, lengths[0] + new_tokens):
+        return lengths.count(lengths[0])  # the longest row would choose the frequencies for all
     return len(lengths)
 
 

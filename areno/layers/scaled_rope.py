@@ -36,6 +36,17 @@ def rope_by_document(stack: Any, inputs: Mapping[str, Any], documents: Documents
         del vars(stack)["rotary_emb"]
 
 
+def rope_changes_by(config: Any, length: int) -> bool:
+    """Whether a sequence of this length has other frequencies than a short one."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    for own in [settings, *(of_type for of_type in settings.values() if isinstance(of_type, dict))]:
+        if own.get("rope_type") == "longrope" and length > own["original_max_position_embeddings"]:
+            return True
+        if own.get("rope_type") == "dynamic" and length > config.max_position_embeddings:
+            return True
+    return False
+
+
 def _depends_on_length(rotary: Any) -> bool:
     kinds = getattr(rotary, "rope_type", None)
     return any(kind in BY_LENGTH for kind in (kinds.values() if isinstance(kinds, dict) else [kinds]))

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import areno
 from areno.engine import Needs, score
 from areno.engine.plugin import TINY
+from areno.inference.generation import generate
 from areno.models.conformance import assert_same, tiny_model
 from areno.ops.attention.documents import Documents
 from tests.models.test_wrappers import HostReads
@@ -110,3 +111,12 @@ def test_generation_past_the_original_context_is_unchanged(device):
     expected = model.generate(input_ids=ids, **options)
     areno.patch(model)
     assert torch.equal(model.generate(input_ids=ids, **options), expected)
+
+
+@pytest.mark.parametrize("family", ["phi3", "llama"])
+def test_a_sample_does_not_depend_on_a_longer_prompt_beside_it(family, documents):
+    model, (short, long) = tiny_model(family, **MODELS[family]), (ids[0].tolist() for ids in documents[:2])
+    (alone,) = generate(model, [short], stop_ids=(), max_new_tokens=4)
+    beside, _ = generate(model, [short, long], stop_ids=(), max_new_tokens=4)
+    assert beside.ids == alone.ids
+    assert beside.logprobs == pytest.approx(alone.logprobs, abs=1e-5)
