@@ -1,5 +1,6 @@
 """Scoring a model's greedy answers to held-out rows, during training and in `areno eval`."""
 
+import logging
 from collections.abc import Sequence
 from itertools import chain, islice, zip_longest
 from statistics import fmean
@@ -15,6 +16,8 @@ from areno.rl.rewards import Rewards
 from areno.rl.tool_calls import Call, call_reader, compare
 from areno.runs.held_out import HeldOut
 
+log = logging.getLogger(__name__)
+
 
 class Turn(NamedTuple):
     row: Row
@@ -29,6 +32,8 @@ class Quiz:
     def __init__(self, held_out: HeldOut, count: int, encoder: Encoder, recipe: Recipe) -> None:
         self._classifies, method = is_classifier(recipe), method_of(recipe)
         self.encoder, self._read = encoder, call_reader(encoder) if count else None
+        if count and not self._read:
+            log.warning("tool calls, if the data has any, are not scored: this chat template's cannot be read back")
         rows = filter(None, chain.from_iterable(zip_longest(*held_out.values())))
         asked = list(islice(filter(None, (self._turns(row, method) for row in rows)), count))
         self.row_count, self.turns = len(asked), list(chain.from_iterable(asked))

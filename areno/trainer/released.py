@@ -14,6 +14,11 @@ def is_released(record: dict[str, Any]) -> bool:
     return "model_class" not in record
 
 
+def began_as_released(record: dict[str, Any]) -> bool:
+    """Also after this release has resumed the run, and written its record anew."""
+    return is_released(record) or record.get("began_as_released", False)
+
+
 def with_adapted_layers(recipe: Recipe, checkpoint: Path) -> Recipe:
     """The recipe with the layers that the checkpoint adapts in place of `targets: auto`, whose meaning has changed."""
     if not recipe.lora or recipe.lora.targets != "auto":

@@ -14,6 +14,7 @@ from areno.engine.registry import unwrapped
 from areno.engine.wrappers import towers_aside
 from areno.errors import InputError
 from areno.models.load import run_tokenizer, trainable_model
+from areno.models.precision import default_device
 from areno.models.saved import SavedModel
 from areno.recipe import Recipe
 from areno.recipe.stored import record_in
@@ -26,7 +27,7 @@ from areno.trainer.distributed.devices import Devices
 from areno.trainer.final import save_result
 from areno.trainer.learner import Learner
 from areno.trainer.memory import MemoryPlan
-from areno.trainer.released import is_released, with_adapted_layers
+from areno.trainer.released import began_as_released, with_adapted_layers
 from areno.trainer.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -69,24 +70,25 @@ def _write_out(path: Path, folder: RunFolder, to: Path) -> None:
     if fault := checkpoint.fault(path):
         raise InputError(f"{path} is damaged: {fault}")
     recipe, record = folder.recipe, folder.record
-    learner = _starting_point(folder, with_adapted_layers(recipe, path) if is_released(record) else recipe, record)
-    restore_weights(path, learner.model)
+    model = _starting_model(folder, with_adapted_layers(recipe, path) if began_as_released(record) else recipe, record)
+    restore_weights(path, model)
+    devices, scorer = Devices(), Scorer(model, getattr(torch, record["dtype"]), Needs())
+    devices.device = model.device
+    learner = Learner(scorer, run_tokenizer(folder), devices, MemoryPlan(packing=False))
     save_result(to, learner, recipe, record | {"status": "running", "steps_done": checkpoint.step_of(path)})
 
 
-def _starting_point(folder: RunFolder, recipe: Recipe, record: dict[str, Any]) -> Learner:
+def _starting_model(folder: RunFolder, recipe: Recipe, record: dict[str, Any]) -> Any:
     """The model as training set it up."""
-    devices, tokenizer, dtype = Devices(), run_tokenizer(folder), getattr(torch, record["dtype"])
+    tokenizer, dtype = run_tokenizer(folder), getattr(torch, record["dtype"])
     recipe = recipe.model_copy(deep=True)
     recipe.model.revision = record["model_revision"] or recipe.model.revision
     # Random weights come out the same only where they were first drawn, and quantized ones need the accelerator.
-    device = torch.device(record["drawn_on"] or (devices.device if recipe.model.quantize != "none" else "cpu"))
+    device = torch.device(record["drawn_on"] or (default_device() if recipe.model.quantize != "none" else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         raise InputError(f"{folder.path} started from random weights, which only a GPU can draw again")
-    devices.device = device
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        model = trainable_model(recipe, tokenizer, dtype, device, record.get("added_targets", []))
-    return Learner(Scorer(model, dtype, Needs()), tokenizer, devices, MemoryPlan(packing=False))
+        return trainable_model(recipe, tokenizer, dtype, device, record.get("added_targets", []))
 
 
 def _warn_of_other_base(folder: RunFolder) -> None:
@@ -94,7 +96,7 @@ def _warn_of_other_base(folder: RunFolder) -> None:
     recipe, record = folder.recipe, folder.record
     if recipe.lora and recipe.model.init == "pretrained" and not record["model_revision"]:
         with suppress(InputError):  # what the result needs is asked for again when it is loaded
-            model = _starting_point(folder, recipe, record).model
+            model = _starting_model(folder, recipe, record)
             if not towers_aside(unwrapped(model)) and frozen_hash(model) != record["frozen_hash"]:
                 log.warning(
                     "%s has other weights than %s was trained on. If it has changed, the results are wrong: "

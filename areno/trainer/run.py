@@ -39,7 +39,7 @@ from areno.trainer.logging.run_record import RunRecord
 from areno.trainer.logging.trackers import Tracker, check_installed
 from areno.trainer.loop import fit
 from areno.trainer.quiz import Quiz
-from areno.trainer.released import is_released, with_adapted_layers
+from areno.trainer.released import began_as_released, with_adapted_layers
 from areno.trainer.schedule import Schedule
 from areno.trainer.stopping import stop_requests
 from areno.version import __version__
@@ -96,7 +96,7 @@ class _Run:
         self.schedule = Schedule(recipe.train, data.train)
         self.checkpoints = Checkpoints(self.folder, devices, recipe.train.keep)
         self.checkpoint = self.checkpoints.latest() if earlier else None
-        is_old = self.checkpoint and earlier and is_released(earlier)
+        is_old = bool(self.checkpoint and earlier and began_as_released(earlier))
         built = with_adapted_layers(recipe, self.checkpoint) if self.checkpoint and is_old else recipe
         try:
             self.learner, self.optimizer, facts = assemble(
@@ -112,6 +112,7 @@ class _Run:
             "steps": self.schedule.steps,
             "versions": {"areno": __version__, "python": platform.python_version(), **installed(LIBRARIES)},
             **facts,
+            **({"began_as_released": True} if is_old else {}),
             "data_hash": data.hash,
             "data": data.summary,
             "recipe": recipe.model_dump(mode="json"),

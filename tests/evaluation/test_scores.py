@@ -31,3 +31,11 @@ def test_each_call_is_generated_and_scored_by_name_and_arguments(tmp_path):
     expected = {"tool_name": 3 / 4, "tool_call": 2 / 4, "exact_match": 1}
     assert {key: card["tuned"][key] for key in expected} == pytest.approx(expected)
     assert card["base"]["tool_name"] == 0
+
+
+def test_calls_that_cannot_be_read_are_not_passed_over_in_silence(tmp_path):
+    template = FRAME.replace("CALL", "{{ call.arguments.items() | list }} for {{ call.name }}")
+    model = tiny.model_folder(tmp_path / "model", chat_template=template)
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [conversation("red", "f", {"x": 1})])
+    status, _, err = shell("eval", model, "--data", data, "--max-new-tokens", 1)
+    assert status == 0 and "are not scored" in err

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from areno import InputError, load
 from tests import tiny
@@ -77,6 +77,10 @@ def test_a_base_that_was_trained_again_is_noticed(tmp_path):
         assert status == 2 and "other weights" in err
     card = scores(tmp_path / "full")  # whose result needs no base
     assert "base" not in card
+    assert areno("export", tmp_path / "full", "--to", tmp_path / "merged").status == 0
+    torch.testing.assert_close(
+        load_file(tmp_path / "merged/model.safetensors"), weights(tmp_path / "full"), rtol=0, atol=0
+    )
     assert card["tuned"]["loss"] == pytest.approx(tiny.metrics(tmp_path / "full", "eval_loss")[-1], rel=1e-5)
 
 
@@ -95,3 +99,26 @@ def test_a_run_of_format_1_follows_its_project(tmp_path):
     for name, weight in load_file(run / "final/adapter_model.safetensors").items():
         assert torch.equal(loaded[name.replace(".weight", ".default.weight")], weight)
     assert scores(run)["tuned"]["loss"] == pytest.approx(tiny.metrics(run, "eval_loss")[-1], rel=1e-4)
+
+
+def test_a_run_of_format_1_is_warned_of_another_base(tmp_path):
+    run = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "moved") / "run"
+    assert "other weights" not in areno("eval", run, "--answers", 0).err
+    file = run.parent / "model/model.safetensors"
+    save_file({name: 2 * weight for name, weight in load_file(file).items()}, file, {"format": "pt"})
+    assert "other weights" in areno("eval", run, "--answers", 0).err
+
+
+def test_a_run_that_began_with_other_default_targets_resumes_more_than_once(tmp_path):
+    recipe = recipe_file(tmp_path, lora={"targets": ["q_proj"]}, train={"steps": 3, "save_every": 2})
+    assert areno("train", recipe).status == 0
+    run = tmp_path / "run"
+    trained, old = weights(run), json.loads((run / "run.json").read_text())
+    del old["model_class"]
+    old["recipe"]["lora"]["targets"] = "auto"
+    (run / "run.json").write_text(json.dumps(old))
+    for _ in range(2):
+        shutil.rmtree(run / "final")
+        assert "resuming after step 2" in areno("train", recipe, "lora.targets=auto", "--resume").err
+        torch.testing.assert_close(weights(run), trained, rtol=0, atol=0)
+    assert load(run / "checkpoints/step-2").state_dict().keys() == load(run).state_dict().keys()
