@@ -54,7 +54,7 @@ def check(
     if dump:
         print(f"Wrote {dump_rows(data, dump):,} rows to {dump}.\n")
     steps = checked.train.total_steps(len(data.train))
-    _section(f"Run: {steps:,} steps of {checked.train.batch_size} rows", list(_describe_run(checked, data)))
+    _section(f"Run: {steps:,} steps of {checked.train.batch_size} rows", list(_describe_run(checked, data, tokenizer)))
 
 
 def _protect_inputs(dump: Path, source: str, recipe: "Recipe") -> None:
@@ -79,7 +79,7 @@ def _show_rows(data: "Prepared", tokenizer: Any, count: int, form: "RowForm") ->
                 _print(highlighted(sequence, tokenizer) + "\n")
 
 
-def _describe_run(recipe: "Recipe", data: "Prepared") -> Iterator[str]:
+def _describe_run(recipe: "Recipe", data: "Prepared", tokenizer: Any) -> Iterator[str]:
     folder = Path(recipe.model.name)
     if folder.is_dir() and not (folder / "config.json").exists() and "model_type" not in recipe.model.config:
         yield f"{folder} has a tokenizer but no config.json: enough to check data, but not to train"
@@ -87,7 +87,7 @@ def _describe_run(recipe: "Recipe", data: "Prepared") -> Iterator[str]:
 
     from areno.trainer.estimate import estimate_run, gigabytes
 
-    memory = estimate_run(recipe, data.train)
+    memory = estimate_run(recipe, data.train, tokenizer)
     dtype = str(memory.dtype).removeprefix("torch.")
     parts = {"weights": memory.weights, "optimiser": memory.optimizer, "activations": memory.activations}
     shares = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items())

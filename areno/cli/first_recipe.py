@@ -31,12 +31,13 @@ def first_recipe(start: Recipe, path: Path) -> str:
     context = getattr(load_config(start.model).get_text_config(), "max_position_embeddings", None) or LONGEST
     limit = min(context, start.data.max_length if is_text else LONGEST)
     recipe = load_recipe({"model": start.model, "method": method, "data": start.data}, [f"data.max_length={limit}"])
-    rows = prepare(recipe, load_tokenizer(recipe)).train
+    tokenizer = load_tokenizer(recipe)
+    rows = prepare(recipe, tokenizer).train
 
-    memory = estimate_run(recipe, rows)
+    memory = estimate_run(recipe, rows, tokenizer)
     if not memory.fits and memory.device != "CPU":
         recipe.model.quantize = "nf4"
-        memory = estimate_run(recipe, rows)
+        memory = estimate_run(recipe, rows, tokenizer)
 
     folder = path.resolve().parent
     lines = [

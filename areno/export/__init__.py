@@ -59,6 +59,7 @@ def export(
     from areno.export.card import write_card
     from areno.export.gguf import write_gguf
     from areno.export.merged import write_merged
+    from areno.models.adapter_base import write_changes
     from areno.models.load import quiet_transformers, require_result
     from areno.models.saved import SavedModel
 
@@ -75,6 +76,7 @@ def export(
             error = write_merged(saved, draft, dtype or folder.record["dtype"], may_stay_quantized=not dtype).error
         else:
             error = write_adapter(saved, draft)
+            write_changes(folder.recipe.model, draft)
         write_card(folder, draft, form, repository or target.name)
     if error is not None:
         log.info("read back: its logits differ from the trained model's by %.1e of their spread", error)

@@ -1,6 +1,7 @@
 """LoRA through PEFT, on the layers that the plugin names."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -57,6 +58,7 @@ def add_lora(
     with _targets_as_written(model, names):
         adapted = get_peft_model(model, config)
     _check_adapted(adapted, names)
+    _check_directions(adapted)
     return adapted
 
 
@@ -77,7 +79,12 @@ def load_strictly(model: Any, folder: Path, trainable: bool = False) -> PeftMode
     """Plain PEFT, except that a missing or unused tensor is an error."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Found missing adapter keys")
-        adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, torch_device="cpu")
+        try:
+            adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, torch_device="cpu")
+        except RuntimeError as error:
+            if mismatch := re.search("size mismatch.*", str(error)):
+                raise ValueError(f"it was made for a model of another size or vocabulary: {mismatch[0]}") from error
+            raise
     report = adapted.load_adapter(str(folder), "default", is_trainable=trainable, torch_device="cpu")  # only this tells
     for names, fault in ((report.unexpected_keys, "has no place for"), (report.missing_keys, "finds no value for")):
         if names:
@@ -148,6 +155,17 @@ def _check_adapted(model: nn.Module, targets: Sequence[str]) -> None:
             f"lora.targets: PEFT {peft.__version__} put no adapter on {', '.join(missed)}. "
             "Upgrade it, or name other targets"
         )
+
+
+def _check_directions(model: nn.Module) -> None:
+    """DoRA divides each row by its length, which it starts its magnitudes at."""
+    for path, magnitude in model.named_parameters():
+        if "lora_magnitude" in path and not magnitude.is_meta and not magnitude.all():
+            layer = path.removeprefix("base_model.model.").partition(".lora_magnitude")[0]
+            raise InputError(
+                f"lora.dora: {layer} has a row of zeros, which has no direction and would make the output NaN. "
+                "Leave it out of lora.targets, or turn DoRA off"
+            )
 
 
 def _misread_targets(model: Any, targets: Sequence[str]) -> list[str]:

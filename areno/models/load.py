@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ from areno.engine import auto_class
 from areno.engine.registry import unwrapped
 from areno.engine.wrappers import set_towers_aside
 from areno.errors import InputError
-from areno.models import added_streams, host_tables
+from areno.models import adapter_base, added_streams, host_tables
 from areno.models.adapters import ADAPTER_WEIGHTS, add_lora, load_adapter
 from areno.models.config_changes import check_changes
 from areno.models.folder.companions import stop_tokens
@@ -31,7 +32,7 @@ from areno.models.folder.tensors import Tensors
 from areno.models.folder.weights import skeleton
 from areno.models.precision import chosen_dtype, default_device
 from areno.models.quantize import is_dequantized, nf4_config, quantize_fp8
-from areno.models.targets import ends_in, target_names
+from areno.models.token_rows import check_rows_train, token_options
 from areno.models.untrained import untrained_tokens
 from areno.recipe import Recipe
 from areno.recipe.schema import Model
@@ -97,16 +98,37 @@ def trainable_model(
     """
     if recipe.model.init == "pretrained":
         format_of(load_config(recipe.model), recipe.model.name)  # which refuses one that could never be exported
+    _check_adapter_base(recipe)
     model = base_model(recipe, tokenizer, dtype if recipe.lora else torch.float32, device)
-    untrained = untrained_tokens(model, written) if recipe.lora else []
+    return _made_trainable(model, recipe, tokenizer, untrained_tokens(model, written) if recipe.lora else [])
+
+
+def outline(recipe: Recipe, tokenizer: Any) -> Any:
+    """`trainable_model` on the meta device, not quantized. It refuses the same recipes, and reads no base weights."""
+    _check_adapter_base(recipe)
+    settings, config = recipe.model.model_copy(update={"quantize": "none"}), load_config(recipe.model)
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*non-meta parameter")  # of an adapter's weights, which are not needed
+        model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
+        _fit_vocabulary(model, settings, len(tokenizer))
+        return _made_trainable(model, recipe.model_copy(update={"model": settings}), tokenizer, [])
+
+
+def _check_adapter_base(recipe: Recipe) -> None:
+    adapter = recipe.model.adapter
+    with reading("model.adapter", str(adapter)):
+        adapter_base.check_base(recipe, _adapter_folder(adapter) if adapter else None)
+
+
+def _made_trainable(model: Any, recipe: Recipe, tokenizer: Any, untrained: list[int]) -> Any:
     if recipe.model.adapter:
         model = with_adapter(model, recipe.model.adapter, trainable=True)
         if recipe.lora:
-            _check_added_tokens_train(model, recipe.model, tokenizer, untrained)
+            check_rows_train(model, recipe.model, tokenizer, untrained)
         else:
             model = model.merge_and_unload().requires_grad_()
     elif recipe.lora:
-        model = add_lora(model, **recipe.lora.model_dump(), **_token_options(model, recipe, tokenizer, untrained))
+        model = add_lora(model, **recipe.lora.model_dump(), **token_options(model, recipe, tokenizer, untrained))
     set_towers_aside(unwrapped(model))
     _complete(model, recipe)
 
@@ -135,14 +157,27 @@ def stop_router_loss(model: Any) -> None:
         config.output_router_logits = False
 
 
+def plain_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A model or an adapter that is no run, ready to generate."""
+    model, adapter = base_model(recipe, tokenizer, dtype, device), recipe.model.adapter
+    model = (with_adapter(model, adapter) if adapter else model).requires_grad_(False)
+    _complete(model, recipe)
+    stop_router_loss(model)
+    return model.eval()
+
+
 def with_adapter(model: Any, adapter: str, *, trainable: bool = False) -> Any:
-    folder = Path(adapter)
-    if folder.is_dir() and not (folder / ADAPTER_WEIGHTS).is_file():  # PEFT would fall back to a pickle
-        raise InputError(f"model.adapter: {adapter} has no {ADAPTER_WEIGHTS}. Give a run's final/, or a PEFT adapter")
     with reading("model.adapter", adapter):
-        if not folder.is_dir():
-            folder = Path(snapshot_download(adapter, allow_patterns=["adapter_config.json", ADAPTER_WEIGHTS]))
-        return load_adapter(model, folder, trainable=trainable)
+        return load_adapter(model, _adapter_folder(adapter), trainable=trainable)
+
+
+def _adapter_folder(adapter: str) -> Path:
+    if not (folder := Path(adapter)).is_dir():
+        names = ["adapter_config.json", ADAPTER_WEIGHTS, added_streams.FILE, adapter_base.FILE]
+        folder = Path(snapshot_download(adapter, allow_patterns=names))
+    if not (folder / ADAPTER_WEIGHTS).is_file():  # PEFT would fall back to a pickle
+        raise InputError(f"model.adapter: {adapter} has no {ADAPTER_WEIGHTS}. Give a run's final/, or a PEFT adapter")
+    return folder
 
 
 def _complete(model: Any, recipe: Recipe, source: str | None = None) -> None:
@@ -150,7 +185,9 @@ def _complete(model: Any, recipe: Recipe, source: str | None = None) -> None:
     settings = recipe.model
     if settings.hyper_connections:
         added_streams.add_streams(model, settings.hyper_connections.streams)
-    for folder in (source, settings.adapter, settings.name if settings.init == "pretrained" else None):
+    # A run's result has all the streams that the run had, and needs `model.adapter` no more.
+    adapter = _adapter_folder(settings.adapter) if settings.adapter and not source else None
+    for folder in (source, adapter, settings.name if settings.init == "pretrained" else None):
         if folder and Path(folder, added_streams.FILE).is_file():
             added_streams.load_streams(model, folder)
             break
@@ -271,40 +308,6 @@ def _own_vocabulary(settings: Model) -> int | None:
         if settings.init == "pretrained":
             return len(AutoTokenizer.from_pretrained(settings.name, **_source(settings)))
     return None
-
-
-def _check_added_tokens_train(model: Any, settings: Model, tokenizer: Any, untrained: list[int]) -> None:
-    """An adapter brings its own list of the tokens that it trains."""
-    listed = model.active_peft_config.trainable_token_indices or []
-    trained = next(iter(listed.values())) if isinstance(listed, dict) else listed
-    for token in settings.added_tokens:
-        if tokenizer.convert_tokens_to_ids(token) not in trained:
-            raise InputError(
-                f"model.added_tokens: {settings.adapter} does not train {token!r}. "
-                "Merge it with `areno export`, and add the token to the merged model"
-            )
-    if missed := tokenizer.convert_ids_to_tokens([token for token in untrained if token not in trained]):
-        log.warning(
-            f"neither the model nor {settings.adapter} has a trained row for {missed[0]}, so it may never be written. "
-            "Merge the adapter with `areno export`, and train on the merged model"
-        )
-
-
-def _token_options(model: Any, recipe: Recipe, tokenizer: Any, untrained: list[int]) -> dict[str, Any]:
-    """Has PEFT train the rows of the added tokens and of untrained ones, in the embeddings and in the head."""
-    assert recipe.lora
-    ids = tokenizer.convert_tokens_to_ids(recipe.model.added_tokens)
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = [embeddings] if head.weight is embeddings.weight else [embeddings, head]  # PEFT follows a tie itself
-    names = target_names(model, recipe.lora.targets)
-    adapted = [module for path, module in model.named_modules() if any(ends_in(path, name) for name in names)]
-    if head not in adapted and (untrained := [token for token in untrained if token not in ids]):
-        spelt = " ".join(tokenizer.convert_ids_to_tokens(untrained[:8])) + " ..." * (len(untrained) > 8)
-        log.info(f"the model has never learnt to write {spelt}, so those rows are trained along with the adapter")
-        ids, tables = ids + untrained, [head] if embeddings in adapted else tables
-    if not ids:
-        return {}
-    return {"trainable_token_indices": {name: ids for name, module in model.named_modules() if module in tables}}
 
 
 def _source(settings: Model) -> dict[str, Any]:

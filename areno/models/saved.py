@@ -10,7 +10,8 @@ import torch
 
 from areno.data import Encoder, as_trained, load_tokenizer
 from areno.errors import InputError
-from areno.models.load import base_model, load_run, run_tokenizer, with_adapter
+from areno.models.adapter_base import changes_in
+from areno.models.load import load_run, plain_model, run_tokenizer
 from areno.models.precision import chosen_dtype, default_device
 from areno.recipe import Recipe, load_recipe
 from areno.recipe.stored import record_in
@@ -29,9 +30,15 @@ class SavedModel:
         if record_in(path):
             run = RunFolder.open(path, base)
             return cls(run.recipe, run)
-        model = {"name": name}
+        model: dict[str, Any] = {"name": name}
         if (adapter := path / "adapter_config.json").is_file():
-            model = {"name": base or json.loads(adapter.read_bytes())["base_model_name_or_path"], "adapter": name}
+            config = json.loads(adapter.read_bytes())
+            under = (
+                {"name": base}
+                if base
+                else {"name": config["base_model_name_or_path"], "revision": config.get("revision")}
+            )
+            model = under | changes_in(path) | {"adapter": name}
         elif base:
             raise InputError(f"--base is for a run or an adapter, and {name} is neither")
         elif not (path / "config.json").is_file() and _is_local(path):
@@ -56,9 +63,7 @@ class SavedModel:
         """The model, ready to generate. Without `tuned`, the one that the run started from."""
         if self.run:
             return load_run(self.run, tuned=tuned)
-        model = base_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
-        adapter = self.recipe.model.adapter
-        return (with_adapter(model, adapter) if adapter else model).eval()
+        return plain_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
 
 
 def _is_local(path: Path) -> bool:

@@ -439,6 +439,8 @@ class Recipe(Section):
     def _agree(self) -> "Recipe":
         if self.model.quantize != "none" and not self.lora:
             raise ValueError("model.quantize: quantized weights are frozen, so it cannot go with `lora: false`")
+        if self.model.quantize != "none" and self.train.parallel == "fsdp":
+            raise ValueError(f"train.parallel: fsdp cannot shard {self.model.quantize} weights; use ddp")
         for key in ("eval_answers", "best", "patience"):
             value = getattr(self.train, key)
             if value and value != "auto" and not self.data.eval:

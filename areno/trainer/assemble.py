@@ -42,8 +42,6 @@ def assemble(
 ) -> tuple[Learner, GuardedOptimizer, dict[str, Any]]:
     """Gives the learner, its optimiser, and the facts about them for run.json. `earlier` is that of a run to resume."""
     device, sharded = devices.device, recipe.train.parallel == "fsdp"
-    if sharded and recipe.model.quantize != "none":
-        raise InputError(f"train.parallel: fsdp cannot shard {recipe.model.quantize} weights. Use ddp, or no quantize")
     dtype = chosen_dtype(recipe.model, device)
     home = torch.device("cpu") if sharded else device  # a model to be sharded need not fit on one device
     with reading("model", recipe.model.name):

@@ -8,16 +8,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from areno.data import Dataset
-from areno.engine import auto_class
-from areno.engine.registry import plugin_for, unwrapped
-from areno.engine.wrappers import set_towers_aside, towers
-from areno.models.adapters import add_lora
-from areno.models.added_streams import add_streams
+from areno.data import Dataset, load_tokenizer
+from areno.engine.registry import plugin_for
 from areno.models.context import check_context
 from areno.models.folder.quantized import format_of
 from areno.models.host_tables import large_tables
-from areno.models.load import load_config
+from areno.models.load import load_config, outline
 from areno.models.precision import chosen_dtype
 from areno.models.quantize import is_dequantized
 from areno.recipe import Recipe, method_of
@@ -71,24 +67,18 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
 
 
-def estimate_run(recipe: Recipe, rows: Dataset) -> Estimate:
+def estimate_run(recipe: Recipe, rows: Dataset, tokenizer: Any = None) -> Estimate:
     """Builds the model without weights, and so also finds a wrong config, `lora.targets` or `data.max_length`."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokens, longest_row = _micro_batch(recipe, rows, device)
     dtype, config = chosen_dtype(recipe.model, device), load_config(recipe.model)
     stored = format_of(config, recipe.model.name) if recipe.model.init == "pretrained" else None
     quantize = stored.name if stored and not is_dequantized(recipe, config) else recipe.model.quantize
-    with torch.device("meta"):
-        model = auto_class(config).from_config(config, trust_remote_code=recipe.model.trust_remote_code)
-        parameters = model.num_parameters() - sum(w.numel() for t in towers(model).values() for w in t.parameters())
-        if recipe.lora:
-            model = add_lora(model, **recipe.lora.model_dump())
-        set_towers_aside(unwrapped(model))
-        quantizable = sum(layer.weight.numel() for layer in _projections(model))
-        if recipe.model.hyper_connections:
-            add_streams(model, recipe.model.hyper_connections.streams)
+    model = outline(recipe, tokenizer or load_tokenizer(recipe))
     check_context(model, recipe, rows.longest)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    parameters = model.num_parameters() - (trainable if recipe.lora else 0)
+    quantizable = sum(layer.weight.numel() for layer in _projections(model))
 
     if not recipe.lora:
         weights = 0.0 if dtype == torch.float32 else parameters * dtype.itemsize  # the copies that autocast makes

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from areno.inference.chat import Chat
-from areno.trainer import estimate
+from areno.models import load
 from tests import tiny
 from tests.cli.shell import areno
 
@@ -77,8 +77,8 @@ def test_a_gated_models_error_keeps_the_advice_to_log_in(monkeypatch):
 
 
 def test_bitsandbytes_is_not_heard_in_a_run_without_it(monkeypatch, caplog):
-    add_lora, its_log = estimate.add_lora, logging.getLogger("bitsandbytes.backends")
-    monkeypatch.setattr(estimate, "add_lora", lambda *a, **b: its_log.warning("during") or add_lora(*a, **b))
+    add_lora, its_log = load.add_lora, logging.getLogger("bitsandbytes.backends")
+    monkeypatch.setattr(load, "add_lora", lambda *a, **b: its_log.warning("during") or add_lora(*a, **b))
     assert areno("check", "r.yaml").status == 0
     its_log.warning("after")
     assert [record.message for record in caplog.records if record.name == its_log.name] == ["after"]

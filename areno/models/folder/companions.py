@@ -109,7 +109,8 @@ def _update_tokenizer(folder: Path, tokenizer: Any, trust_remote_code: bool) -> 
 
 
 def _traits(tokenizer: Any) -> tuple[Any, ...]:
-    return tokenizer.get_vocab(), tokenizer.bos_token, tokenizer.eos_token, tokenizer(" A 12345 test.\n")["input_ids"]
+    tokens = tokenizer.get_vocab(), tokenizer.get_added_vocab()  # a token may be added that the vocabulary has
+    return *tokens, tokenizer.bos_token, tokenizer.eos_token, tokenizer(" A 12345 test.\n")["input_ids"]
 
 
 @contextmanager

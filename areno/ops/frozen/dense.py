@@ -32,15 +32,20 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     if torch.compiler.is_compiling() or not _lie_side_by_side(parts):
-        return torch.cat(tuple(parts))
+        return _joined(parts)
     return _TrainedView.apply(*parts) if any(part.requires_grad for part in parts) else _view(parts)
 
 
 def lay_side_by_side(parts: Sequence[Tensor]) -> None:
     """Moves the matrices into one buffer. Each stays the same parameter, with the same values."""
-    buffer = torch.cat([part.data for part in parts])
+    buffer = _joined([part.data for part in parts])
     for part, view in zip(parts, buffer.split([len(part) for part in parts]), strict=True):
         part.data = view
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    with torch.autocast("cpu", enabled=False):  # on a CPU it looks for a common dtype, and knows no FP8
+        return torch.cat(tuple(parts))
 
 
 def _lie_side_by_side(parts: Sequence[Tensor]) -> bool:
