@@ -55,13 +55,16 @@ class Walk(NamedTuple):
 
 
 def forward(
-    ctx: Any, given: Operands, documents: Documents | None, options: Options, final: Tensor | None
+    ctx: Any, given: Operands, starts: Tensor | None, longest: int | None, options: Options, final: Tensor | None
 ) -> tuple[Tensor, Chunks]:
-    """o, and the chunks, for the caller to save. The options of the backward pass are left on `ctx`."""
+    """o, and the chunks, for the caller to save. The options of the backward pass are left on `ctx`.
+
+    `starts` and `longest` are as in `Documents`.
+    """
     ctx.options, ctx.tiling = options, tiling(given.v)
     ctx.pieces = pieces(given.v, given.k.shape[3], ctx.tiling.chunk)
-    ctx.longest = documents and (documents.longest or USUAL_DOCUMENT)
-    return _solve_and_walk(ctx, given, documents and documents.starts, final)
+    ctx.longest = given.v.shape[1] if starts is None else longest or USUAL_DOCUMENT
+    return _solve_and_walk(ctx, given, starts, final)
 
 
 def _kind(ctx: Any, given: Operands, starts: Tensor | None, *_: Any) -> tuple[Any, ...]:
@@ -122,7 +125,7 @@ def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, piece: range, *walks: 
     """The forward walk, and the backward one if it is given."""
     v, tiles = walks[0].values, ctx.tiling
     (b, length, h, dv), (key_heads, dk), padded = v.shape, k.shape[2:], chunks.a.shape[1]
-    documents = ceil_div(len(piece) * tiles.chunk, ctx.longest or padded)  # at least
+    documents = ceil_div(len(piece) * tiles.chunk, ctx.longest)  # at least
     launch = tiles.narrow_walk if 2 * len(walks) * b * h * documents <= MULTIPROCESSORS else tiles.walk
     keys, values = tile_width(dk), min(tile_width(dv), launch.columns)
     rows = b * h * ceil_div(dv, values)
@@ -145,12 +148,12 @@ class FusedDeltaRule(torch.autograd.Function):
     """Takes its options, then the `Operands`. Gives o and the last state, which is None unless it is asked for."""
 
     @staticmethod
-    def forward(ctx: Any, documents: Documents | None, options: Options, return_final: bool, *tensors: Any) -> Any:
+    def forward(ctx: Any, starts: Tensor | None, options: Options, return_final: bool, *tensors: Any) -> Any:
         given = Operands(*map(as_rows, tensors[:3]), *map(dense, tensors[3:]))
         b, _, h, dv = given.v.shape
         final = given.v.new_empty(b, h, given.k.shape[3], dv, dtype=torch.float32) if return_final else None
-        o, chunks = forward(ctx, given, documents, options, final)
-        ctx.save_for_backward(documents and documents.starts, *chunks, *given)
+        o, chunks = forward(ctx, given, starts, None, options, final)
+        ctx.save_for_backward(starts, *chunks, *given)
         return o, final
 
     @staticmethod
@@ -168,6 +171,6 @@ def fused_delta_rule(
 ) -> tuple[Tensor, Any]:  # fmt: skip
     """Float16 is widened first. The updates and their gradients shrink with beta, which its range cannot follow."""
     wide = (x.float() if x.dtype == torch.float16 else x for x in (q, k, v))
-    documents = None if seq_idx is None else Documents.from_seq_idx(seq_idx)
-    o, final = FusedDeltaRule.apply(documents, options, return_final, *wide, g, beta, initial)
+    starts = None if seq_idx is None else Documents.from_seq_idx(seq_idx).starts
+    o, final = FusedDeltaRule.apply(starts, options, return_final, *wide, g, beta, initial)
     return o.to(v.dtype), final

@@ -34,11 +34,15 @@ class FusedMixer(torch.autograd.Function):
         documents: Documents | None, layout: Layout, norm: Norm,
     ) -> Tensor:  # fmt: skip
         projected, ba, taps, A_log, dt_bias, weight = map(dense, (projected, ba, taps, A_log, dt_bias, weight))
-        seq_idx, starts = (None, None) if documents is None else (documents.seq_idx, documents.starts)
+        if documents is None:  # whole rows share the kernels of packed ones, which halves what a run has to compile
+            seq_idx = starts = projected.new_zeros(projected.shape[:2], dtype=torch.int32)
+        else:
+            seq_idx, starts = documents.seq_idx, documents.starts
+        longest = documents.longest if documents else projected.shape[1]
         (raw, z), (b, a) = layout.split(projected), ba.chunk(2, 2)
         g, beta = gates.forward(b, a, A_log, dt_bias)
         given = Operands(*layout.heads(convolution.forward(raw, taps, None, seq_idx, silu=True)), g, beta)
-        o, chunks = fused.forward(ctx, given, documents, Options(layout.dk**-0.5, normalize_qk=True), None)
+        o, chunks = fused.forward(ctx, given, starts, longest, Options(layout.dk**-0.5, normalize_qk=True), None)
         ctx.save_for_backward(projected, ba, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks)
         ctx.layout, ctx.norm = layout, norm
         return gated_norm.forward(o.flatten(2), z, weight, norm)

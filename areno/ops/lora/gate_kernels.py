@@ -131,23 +131,6 @@ def _share(tiles: int, across: int, programs: int) -> tuple[int, int]:
     return ceil_div(tiles, span), span
 
 
-@Relaunched
-@triton.jit(do_not_specialize=["parts"])
-def _add_parts(PARTS: tl.tensor, TOTAL: tl.tensor, size: int, parts: int, BLOCK: tl.constexpr) -> None:
-    index, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.zeros((16, BLOCK), tl.float32)
-    for first in range(0, parts, 16):
-        part = first + tl.arange(0, 16)[:, None].to(tl.int64)
-        total += tl.load(PARTS + part * size + index, (part < parts) & (index < size), 0.0).to(tl.float32)
-    store(TOTAL + index, tl.sum(total, 0, keep_dims=True), index < size)
-
-
-def _sum(parts: Tensor) -> Tensor:
-    """`parts.sum(0)`, which is slow in PyTorch at these shapes."""
-    total = parts.new_empty(parts.shape[1:])
-    _add_parts[(ceil_div(total.numel(), 256),)](parts, total, total.numel(), len(parts), 256)
-    return total
-
-
 def gate_forward(gate_up: Tensor, t1: Tensor, b1: Tensor, a2: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """(h, t2)"""
     (rows, r1), (r2, width) = t1.shape, a2.shape
@@ -158,7 +141,7 @@ def gate_forward(gate_up: Tensor, t1: Tensor, b1: Tensor, a2: Tensor, activation
     _gate_forward[parts, across](
         gate_up, t1, b1, a2, h, t2, rows, width, span, r1, r2, activation, tile_rows, columns, stages, num_warps=warps
     )
-    return h, _sum(t2)
+    return h, t2.sum(0, dtype=t2.dtype)
 
 
 def gate_backward(
@@ -175,5 +158,5 @@ def gate_backward(
         gate_up, scales, t1, b1, a2, dh, dt2, dgate_up, dt1, db1_da2,
         rows, width, span, r1, r2, activation, tile_rows, columns, stages, num_warps=warps,
     )  # fmt: skip
-    db1, da2 = _sum(db1_da2).split([b1.numel(), a2.numel()])
-    return dgate_up, _sum(dt1), db1.view(b1.shape), da2.view(a2.shape)
+    db1, da2 = db1_da2.sum(0, dtype=t1.dtype).split([b1.numel(), a2.numel()])
+    return dgate_up, dt1.sum(0, dtype=t1.dtype), db1.view(b1.shape), da2.view(a2.shape)
