@@ -11,9 +11,9 @@ from areno.layers.backbone import by_name
 from areno.layers.linear import join, project
 from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock, too_wide
 from areno.ops.attention.documents import Documents
-from areno.ops.backend import widen
+from areno.ops.backend import use_triton_products, widen
 from areno.ops.convolution import causal_conv1d
-from areno.ops.delta_rule import LARGEST_HEAD, gated_delta_rule, takes_kernels
+from areno.ops.delta_rule import LARGEST_HEAD, gated_delta_rule
 from areno.ops.delta_rule.layout import Layout
 from areno.ops.gated_norm import apply_gated_norm
 from areno.ops.gated_norm.reference import GATES, Norm
@@ -82,8 +82,8 @@ def _mix(module: Any, projected: Tensor, ba: Tensor, layout: Layout, documents: 
     taps = module.conv1d.weight[:, 0]
     plain_norm = can_bypass(module.norm) and next(module.norm.children(), None) is None
     # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
-    fits = projected.shape[1] > 1 and projected.numel() > 0
-    if takes_kernels(projected, layout.dk, layout.dv) and fits and plain_norm and projected.dtype != torch.float16:
+    fits = max(layout.dk, layout.dv) <= LARGEST_HEAD and projected.shape[1] > 1 and projected.numel() > 0
+    if use_triton_products(projected) and fits and plain_norm and projected.dtype != torch.float16:
         from areno.ops.delta_rule.mixer import FusedMixer
 
         return FusedMixer.apply(

@@ -81,7 +81,7 @@ def products(dtype):
 
     for dim in (64, 128, 256, 512) if half else (512,):
         both_ways(causal_attention(*(tensor(1, 8, 2, dim) for _ in "qkv"), DOCUMENTS, scale=0.1))
-    x, g = tensor(1, 8, 2, 128 if half else 64), wide(1, 8, 2)
+    x, g = tensor(1, 8, 2, 128), wide(1, 8, 2)
     both_ways(ops.gated_delta_rule(x, x, x, g, g, normalize_qk=True, seq_idx=DOCUMENTS.seq_idx))
     for rank in (32, LARGEST_FUSED_RANK) if half else (LARGEST_FUSED_RANK,):
         gate_up, down = projection(64, 256, 256, rank=rank), projection(256, 64, rank=rank)

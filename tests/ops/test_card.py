@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from areno.ops import backend, card, delta_rule
+from areno.ops import backend, card
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 
@@ -46,15 +46,6 @@ def test_the_card_decides(tensor_on, monkeypatch, gpu, kernels, products, large)
     assert (backend.use_triton_products(x), backend.has_large_shared_memory(x)) == (products, large)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     assert backend.has_large_shared_memory(torch.empty(0, device="meta")) == large  # as in a rehearsal
-
-
-@pytest.mark.parametrize(("gpu", "largest"), [((7, 5), [0, 0, 0]), ((8, 6), [128, 64, 64]), ((9, 0), [128, 128, 128])])
-def test_the_delta_rule_takes_its_kernels_at_the_heads_that_fit(tensor_on, monkeypatch, gpu, largest):
-    monkeypatch.setattr(backend, "compiler_fault", lambda: None)
-    x, found = tensor_on(*gpu), []
-    for x.dtype in (torch.bfloat16, torch.float16, torch.float32):
-        found.append(max([size for size in (64, 128, 256) if delta_rule.takes_kernels(x, size, size)], default=0))
-    assert found == largest
 
 
 def test_without_a_c_compiler_a_gpu_takes_pytorch_and_says_so_once(tensor_on, monkeypatch, tmp_path, caplog):

@@ -5,21 +5,14 @@ Letters: b batch, l length, h heads, hk key heads, dk and dv the sizes of a key 
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from areno.ops.backend import has_large_shared_memory, use_triton_products
+from areno.ops.backend import use_triton_products
 from areno.ops.checks import INTEGERS, check
 from areno.ops.delta_rule import reference
 
 LARGEST_HEAD = 128
 """Of keys and of values, for the kernels. Wider heads take the PyTorch path."""
-
-
-def takes_kernels(x: Tensor, dk: int, dv: int) -> bool:
-    """float16 and float32 hold the state in float32, and at 128 x 128 its gradient's kernel needs more than 99 KB."""
-    cramped = x.is_cuda and x.dtype != torch.bfloat16 and not has_large_shared_memory(x)
-    return use_triton_products(x) and max(dk, dv) <= (LARGEST_HEAD // 2 if cramped else LARGEST_HEAD)
 
 
 def gated_delta_rule(
@@ -60,7 +53,7 @@ def gated_delta_rule(
     check("initial_state", initial_state, (b, h, dk, dv), device=device)
 
     options = reference.Options(max(dk, 1) ** -0.5 if scale is None else scale, normalize_qk)
-    if takes_kernels(q, dk, dv) and q.numel() and v.numel():
+    if use_triton_products(q) and q.numel() and v.numel() and max(dk, dv) <= LARGEST_HEAD:
         from areno.ops.delta_rule.fused import fused_delta_rule
 
         o, final = fused_delta_rule(q, k, v, g, beta, initial_state, seq_idx, options, return_final_state)

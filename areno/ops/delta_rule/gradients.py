@@ -69,11 +69,12 @@ def chunk_gradients(
     crossing = tl.load(THROUGH + place // CHUNK) * tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
     writers = level - tl.log2(norm_k)
 
-    # The order of what follows keeps the registers from spilling: D is used up before M is made.
+    # The order of what follows spares registers and shared memory: D is used up before M is made.
+    dq = dot(do, state) * read_q[:, None]
     k = load_head(K, shared, length, K_STRIDE, DK, CHUNK, KEYS)
     q = load_head(Q, shared, length, Q_STRIDE, DK, CHUNK, KEYS)
     D = narrow(dot(do, tl.trans(u)) * SCALE * decayed(level + tl.log2(norm_q), writers, begin, 0), u.dtype)
-    dq = dot(D, k, dot(do, state) * read_q[:, None])
+    dq = dot(D, k, dq)
     query_reads = _share(q, dq)
     store_head(D_Q, own, length, DQK_STRIDE, DK, _through_norm(q, dq, query_reads, norm_q, NORMALIZE))
     dv = load_head(D_V, own, length, DV_STRIDE, DV, CHUNK, VALUES)
