@@ -4,15 +4,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from areno.engine.registry import plugin_for, unwrapped
-from areno.layers.head import Head, target_entropy, target_logprobs, weighted
+from areno.layers.head import Head, divergence_from, target_entropy, target_logprobs, weighted
 from areno.layers.role import role_of
 from areno.layers.scaled_rope import rope_by_document
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import widen
-from areno.ops.logprobs.reference import IGNORED
+from areno.ops.logprobs.divergence import Predictions
+from areno.ops.logprobs.reference import IGNORED, Kind
+
+
+class Teacher(NamedTuple):
+    """A frozen model that reads the same batches, and which divergence from it is wanted."""
+
+    model: Any
+    divergence: Kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +34,8 @@ class Needs:
     """Whether to compute `scores.entropy`, which takes the head's product again."""
     temperature: float = 1.0
     """Divides the logits."""
+    teacher: Teacher | None = None
+    """Internal. With one, the gradient goes through `scores.divergence`, and `scores.logprobs` is only to be read."""
 
 
 class Scores(NamedTuple):
@@ -36,6 +47,8 @@ class Scores(NamedTuple):
     """[N]: of the distribution from which each target is predicted."""
     auxiliary_loss: Tensor | None = None
     """What the model itself adds to a mean loss, such as its router's balancing loss."""
+    divergence: Tensor | None = None
+    """[1]: from the teacher's distributions, summed over the targets."""
 
 
 def score(
@@ -46,28 +59,59 @@ def score(
     Those index the flattened [B * T] tokens. A patched model forms no logits and does not wait for the host. Any other
     runs its own forward.
     """
-    root = unwrapped(model)
-    head, plugin = role_of(root), plugin_for(root.config)
-    if plugin and role_of(root.get_submodule(plugin.head.backbone)):
-        inputs = {**inputs, "documents": documents}  # only a fused backbone knows this keyword
+    # The teacher goes first, so that its activations are gone before the student's pile up.
+    teacher, temperature, divergence = needs.teacher, needs.temperature, None
+    taught = teacher and _predictions(teacher.model, inputs, documents, predictors, temperature)
 
-    by_document = rope_by_document(root.get_decoder(), inputs, documents)  # also where the backbone is not fused
+    root, inputs = unwrapped(model), _inputs(model, inputs, documents)
+    head, plugin = role_of(root), plugin_for(root.config)
+    outputs, states = _forward(model, inputs, documents, predictors)
     if isinstance(head, Head):
-        with by_document:
-            outputs = head.run_backbone(root, inputs)
-        hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, predictors)
-        logprobs = head.logprobs(root, hidden, targets, needs.summed, needs.temperature)
-        entropy = head.in_chunks(target_entropy, root, hidden, targets, needs.temperature) if needs.entropy else None
+        if teacher and taught:
+            divergence, logprobs = head.divergence(root, states, targets, taught, teacher.divergence, temperature)
+        else:
+            logprobs = head.logprobs(root, states, targets, needs.summed, temperature)
+        entropy = head.in_chunks(target_entropy, root, states, targets, temperature) if needs.entropy else None
     else:
-        with by_document:
-            outputs = model(**inputs, use_cache=False)
-        logits = widen(outputs.logits.flatten(0, 1).index_select(0, predictors))
-        logits = logits if needs.temperature == 1 else logits / needs.temperature
+        logits = widen(states) if temperature == 1 else widen(states) / temperature
         logprobs = target_logprobs(logits, targets).sum() if needs.summed else target_logprobs(logits, targets)
         entropy = target_entropy(logits, targets) if needs.entropy else None
+        if teacher and taught:
+            divergences = divergence_from(taught, teacher.divergence, logits, taught.states)
+            divergence = (divergences * (targets != IGNORED)).sum()
 
     auxiliary_loss = None
     if plugin and plugin.head.auxiliary_loss:
         trained = predictors.new_zeros(documents.starts.numel()).index_add_(0, predictors, (targets != IGNORED).long())
         auxiliary_loss = weighted(root, plugin.head.auxiliary_loss(root, outputs, inputs, documents, trained > 0))
-    return Scores(logprobs[None] if needs.summed else logprobs, entropy, auxiliary_loss)
+    divergence = None if divergence is None else divergence.reshape(1).clone()  # FSDP warns of a view
+    return Scores(logprobs[None] if needs.summed else logprobs, entropy, auxiliary_loss, divergence)
+
+
+def _inputs(model: Any, inputs: Mapping[str, Any], documents: Documents) -> Mapping[str, Any]:
+    """Only a fused backbone knows the keyword `documents`."""
+    root = unwrapped(model)
+    plugin = plugin_for(root.config)
+    is_fused = plugin and role_of(root.get_submodule(plugin.head.backbone))
+    return {**inputs, "documents": documents} if is_fused else inputs
+
+
+def _forward(model: Any, inputs: Mapping[str, Any], documents: Documents, predictors: Tensor) -> tuple[Any, Tensor]:
+    """The outputs, and at the predictors the last hidden states or, where the head is not fused, the logits."""
+    root = unwrapped(model)
+    with rope_by_document(root.get_decoder(), inputs, documents):  # also where the backbone is not fused
+        if isinstance(head := role_of(root), Head):
+            outputs = head.run_backbone(root, inputs)
+            return outputs, outputs.last_hidden_state.flatten(0, 1).index_select(0, predictors)
+        outputs = model(**inputs, use_cache=False)
+        return outputs, outputs.logits.flatten(0, 1).index_select(0, predictors)
+
+
+@torch.no_grad()
+def _predictions(
+    model: Any, inputs: Mapping[str, Any], documents: Documents, predictors: Tensor, temperature: float
+) -> Predictions:
+    root, (_, states) = unwrapped(model), _forward(model, _inputs(model, inputs, documents), documents, predictors)
+    if isinstance(head := role_of(root), Head):
+        return head.predictions(root, states, temperature)
+    return Predictions(states, nn.Identity(), states.shape[-1], 1 / temperature)

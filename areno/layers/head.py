@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,11 @@ from areno.layers.backbone import Positions, by_name
 from areno.layers.linear import is_plain_linear
 from areno.layers.role import Role, has_cache, role_of, stock
 from areno.ops.attention.documents import Documents
-from areno.ops.backend import compute_dtype, widen
+from areno.ops.backend import compute_dtype
 from areno.ops.logprobs import linear_logprobs
 from areno.ops.logprobs.chunked import chunks
-from areno.ops.logprobs.reference import IGNORED
+from areno.ops.logprobs.divergence import Predictions, linear_divergence
+from areno.ops.logprobs.reference import IGNORED, Kind, capped, divergence
 
 AuxiliaryLoss = Callable[[Any, Any, Mapping[str, Any], Documents | None, Tensor | None], Tensor | None]
 
@@ -75,6 +77,25 @@ class Head(Role):
         logprobs = self.in_chunks(target_logprobs, module, hidden, targets, temperature)
         return logprobs.sum() if summed else logprobs
 
+    def predictions(self, module: Any, hidden: Tensor, temperature: float) -> Predictions:
+        """A teacher's."""
+        head = module.get_output_embeddings()
+        hidden = hidden.to(compute_dtype(head.weight))
+        return Predictions(hidden, head, len(head.weight), *self._scale_and_softcap(module, temperature))
+
+    def divergence(
+        self, module: Any, hidden: Tensor, targets: Tensor, teacher: Predictions, kind: Kind, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """As `linear_divergence`."""
+        if is_plain_linear(head := module.get_output_embeddings()):
+            scale, softcap = self._scale_and_softcap(module, temperature)
+            return linear_divergence(
+                hidden, head.weight, targets, teacher, kind, bias=head.bias, scale=scale, softcap=softcap
+            )
+        measure = partial(divergence_from, teacher, kind)
+        divergences = self.in_chunks(measure, module, hidden, teacher.states, temperature)
+        return (divergences * (targets != IGNORED)).sum(), self.logprobs(module, hidden, targets, False, temperature)
+
     def in_chunks(
         self, measure: Callable[[Tensor, Tensor], Tensor], module: Any, hidden: Tensor, targets: Tensor,
         temperature: float,
@@ -83,8 +104,7 @@ class Head(Role):
         head, (scale, softcap) = module.get_output_embeddings(), self._scale_and_softcap(module, temperature)
 
         def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits = widen(head(hidden)) * scale
-            return measure(logits if softcap is None else torch.tanh(logits / softcap) * softcap, targets)
+            return measure(capped(head(hidden), scale, softcap), targets)
 
         hidden = hidden.to(compute_dtype(module.get_input_embeddings().weight))
         pieces = chunks(max(len(hidden), 1), 4 * module.config.get_text_config().vocab_size, hidden.is_cuda)
@@ -104,6 +124,11 @@ def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
 def target_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     logprobs = logits.log_softmax(-1)
     return -(logprobs.exp() * logprobs).sum(-1) * (targets != IGNORED)
+
+
+def divergence_from(teacher: Predictions, kind: Kind, logits: Tensor, states: Tensor) -> Tensor:
+    """[rows], where `states` are the teacher's for those rows."""
+    return divergence(logits, capped(teacher.head(states), teacher.scale, teacher.softcap), kind)
 
 
 def weighted(model: Any, auxiliary_loss: Tensor | None) -> Tensor | None:

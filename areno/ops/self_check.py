@@ -12,6 +12,7 @@ from areno.ops.activation import Gate
 from areno.ops.attention import causal_attention
 from areno.ops.attention.documents import Documents
 from areno.ops.frozen.dense import Dense
+from areno.ops.logprobs.divergence import Predictions, linear_divergence
 from areno.ops.lora import Projection, lora_mlp
 from areno.ops.lora.adapters import Adapter
 
@@ -76,6 +77,12 @@ def _logprobs(hidden: Tensor, weight: Tensor) -> Tensor:
     return ops.linear_logprobs(hidden, weight / 8, torch.arange(LENGTH, device=hidden.device) * 7)
 
 
+def _divergence(hidden: Tensor, weight: Tensor) -> Tensor:
+    logits = torch.randn(LENGTH, len(weight), generator=torch.Generator().manual_seed(2)).to(hidden)
+    teacher, targets = Predictions(logits, torch.clone, len(weight)), torch.arange(LENGTH, device=hidden.device)
+    return linear_divergence(hidden, weight / 8, targets, teacher, "jsd")[0]
+
+
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return ops.causal_conv1d(x, weight, bias, seq_idx=_documents(x).seq_idx)
 
@@ -108,6 +115,7 @@ CASES: dict[str, tuple] = {
     },
     "lora_mlp": (_lora_mlp, (LENGTH, 64), *[(16, 64), (64, 16)] * 3),
     "linear_logprobs": (_logprobs, (LENGTH, 64), (1000, 64)),
+    "linear_divergence": (_divergence, (LENGTH, 64), (1000, 64)),
     "causal_conv1d": (_convolution, (1, LENGTH, 64), (64, 4), (64,)),
     "gated_rms_norm": (ops.gated_rms_norm, _ROWS, _ROWS, (128,)),
     "ssd": (_ssd, (1, LENGTH, 4, 32), (1, LENGTH, 4), (4,), (1, LENGTH, 1, 32), (1, LENGTH, 1, 32), (4,)),

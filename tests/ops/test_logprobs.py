@@ -1,16 +1,21 @@
 import pytest
 import torch
+from torch.distributions import Categorical, kl_divergence
 
 from areno import ops
 from areno.ops.logprobs import chunked
+from areno.ops.logprobs.divergence import Predictions, linear_divergence
 from tests.ops.accuracy import DTYPES, assert_accurate, relative_error
 
 
-def formula(hidden, weight, targets, bias=None, scale=1.0, softcap=None):
+def capped_logits(hidden, weight, bias=None, scale=1.0, softcap=None):
     logits = torch.nn.functional.linear(hidden, weight, bias)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) * scale
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
+    return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+
+def formula(hidden, weight, targets, bias=None, scale=1.0, softcap=None):
+    logits = capped_logits(hidden, weight, bias, scale, softcap)
     chosen = logits.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
     return (chosen - logits.logsumexp(-1)) * (targets != -100)
 
@@ -93,3 +98,45 @@ def test_wrong_arguments_are_named():
         ops.linear_logprobs(hidden, weight.T, targets)
     with pytest.raises(TypeError, match="targets: expected dtype"):
         ops.linear_logprobs(hidden, weight, targets.float())
+
+
+def divergence_formula(student, teacher, targets, kind):
+    q, p = Categorical(logits=student), Categorical(logits=teacher)
+    mean = Categorical((q.probs + p.probs) / 2)
+    pairs = {"forward": [(p, q)], "reverse": [(q, p)], "jsd": [(q, mean), (p, mean)]}[kind]
+    return sum(kl_divergence(*pair)[targets != -100].sum() for pair in pairs) / len(pairs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("kind", "taught"), [("forward", 290), ("reverse", 301), ("jsd", 320)])
+def test_the_divergence_from_a_teacher_of_another_size_matches_the_formula(kind, taught, dtype, backend, device):
+    hidden, weight, targets = case(device, dtype, (14,))
+    targets = targets.clamp(max=289)
+    states, head = torch.randn(14, 48).to(hidden), torch.randn(taught, 48).to(hidden) / 3
+    teacher, shared = Predictions(states, lambda rows: rows @ head.T, taught, 1.3, 5.0), min(taught, 301)
+
+    def expected(h, w, b):
+        logits = capped_logits(h, w, b, 0.7, 3.0), capped_logits(states.to(h), head.to(h), None, 1.3, 5.0)
+        return divergence_formula(*(own[:, :shared] for own in logits), targets, kind)
+
+    def actual(h, w, b):
+        return linear_divergence(h, w, targets, teacher, kind, bias=b, scale=0.7, softcap=3.0)[0]
+
+    assert_accurate(actual, expected, hidden, weight, torch.randn(301).to(hidden))
+
+
+@pytest.mark.parametrize(("rows", "vocabulary"), [(131, 9), (2, 20001)])
+def test_the_teachers_logits_exist_for_one_chunk_at_a_time(rows, vocabulary, backend, device, monkeypatch):
+    monkeypatch.setattr(chunked, "CPU_LOGITS", 100)
+    monkeypatch.setattr(chunked, "GPU_LOGITS", 100)
+    hidden, weight, targets = case(device, torch.float32, (rows,), vocabulary)
+    logits, sizes = 2 * torch.randn(rows, vocabulary, device=device), []
+    teacher = Predictions(logits, lambda chunk: sizes.append(len(chunk)) or chunk, vocabulary)
+    assert_accurate(
+        lambda h: linear_divergence(h, weight, targets, teacher, "reverse")[0],
+        lambda h: divergence_formula(h @ weight.to(h).T, logits.to(h), targets, "reverse"),
+        hidden,
+    )
+    assert max(sizes) <= 128 and sum(sizes) == rows
+    _, logprobs = linear_divergence(hidden, weight, targets, teacher, "forward")
+    torch.testing.assert_close(logprobs, formula(hidden, weight, targets))

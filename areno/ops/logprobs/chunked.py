@@ -5,6 +5,7 @@ logits are at hand, and be scaled by the upstream gradient later. The gradient o
 that early only if they all share one upstream value, as in a sum. Otherwise the backward forms the logits again.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ GPU_LOGITS, CPU_LOGITS = 2**28, 2**24
 
 Needs = tuple[bool, ...]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+Measure = Callable[[Tensor, slice, Tensor | None], Tensor]
+"""`measure(logits, rows, upstream)` gives a number for each row. With `upstream`, `logits` gets the gradient."""
 
 
 class LinearLogprobs(torch.autograd.Function):
@@ -30,7 +33,7 @@ class LinearLogprobs(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         ctx.options, ctx.needs, ctx.early = (scale, softcap), needs, summed or not any(needs[1:])
         upstream = widen(hidden.new_ones(len(hidden))) if ctx.early and any(needs) else None
-        logprobs, gradients = _sweep(hidden, weight, bias, targets, scale, softcap, upstream, needs)
+        logprobs, gradients = _logprobs(hidden, weight, bias, targets, scale, softcap, upstream, needs)
         ctx.dtypes = hidden.dtype, weight.dtype
         ctx.save_for_backward(*(gradients if ctx.early else (hidden, weight, bias, targets)))
         return logprobs.sum() if summed else logprobs
@@ -39,26 +42,19 @@ class LinearLogprobs(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.early:
-            (dhidden, dweight, dbias), factor = ctx.saved_tensors, upstream
+            gradients, factor = ctx.saved_tensors, upstream
         else:
             hidden, weight, bias, targets = ctx.saved_tensors
             factor = upstream.abs().amax().clamp_min(1e-30) if len(upstream) else upstream.new_ones(())
-            _, (dhidden, dweight, dbias) = _sweep(
-                hidden, weight, bias, targets, *ctx.options, upstream / factor, ctx.needs
-            )  # type: ignore[call-arg]
-        return (
-            None if dhidden is None else _times(dhidden, factor.unsqueeze(-1), ctx.dtypes[0]),
-            None if dweight is None else _times(dweight, factor, ctx.dtypes[1]),
-            None if dbias is None else dbias * factor,
-            *[None] * 5,
-        )
+            scale, softcap = ctx.options
+            _, gradients = _logprobs(hidden, weight, bias, targets, scale, softcap, upstream / factor, ctx.needs)
+        return *scaled(gradients, factor, ctx.dtypes), *[None] * 5
 
 
-def _sweep(
+def _logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
     scale: float, softcap: float | None, upstream: Tensor | None, needs: Needs,
 ) -> tuple[Tensor, Gradients]:  # fmt: skip
-    """Log-probabilities and, under an `upstream` [rows] of at most 1, the needed gradients in float32."""
     pick, factors = reference.pick, None
     if use_triton(hidden):
         from areno.ops.logprobs.kernels import pick, pick_unscaled
@@ -67,20 +63,33 @@ def _sweep(
             # With a frozen head the rows never mix, so each can be scaled after the product, where it is narrow.
             pick, factors = pick_unscaled, upstream.clone()  # type: ignore[assignment]
 
+    def measure(logits: Tensor, rows: slice, upstream: Tensor | None) -> Tensor:
+        return pick(logits, targets[rows], scale, softcap, upstream if factors is None else factors[rows])
+
+    logprobs, (dhidden, dweight, dbias) = sweep(hidden, weight, bias, measure, scale, upstream, needs)
+    if dhidden is not None and factors is not None:
+        dhidden *= factors[:, None]
+    return logprobs, (dhidden, dweight, dbias)
+
+
+def sweep(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, measure: Measure,
+    scale: float, upstream: Tensor | None, needs: Needs,
+) -> tuple[Tensor, Gradients]:  # fmt: skip
+    """Each row's measure and, under an `upstream` [rows] of at most 1, the needed gradients in float32."""
     wide = torch.promote_types(hidden.dtype, torch.float32)
-    logprobs = hidden.new_empty(len(hidden), dtype=wide)
+    values = hidden.new_empty(len(hidden), dtype=wide)
     dhidden, dweight, dbias = (
         torch.zeros_like(x, dtype=wide) if x is not None and need and upstream is not None else None
         for x, need in zip((hidden, weight, bias), needs, strict=True)
     )
     weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
     lift = 2.0**14 / max(abs(scale), 1) if hidden.dtype == torch.float16 else 1.0  # or small probabilities underflow
-    if upstream is not None:
-        upstream = lift * upstream if factors is None else factors
+    upstream = None if upstream is None else lift * upstream
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in chunks(len(hidden), len(weight), hidden.is_cuda):
             logits = F.linear(hidden[rows], weight, bias)
-            logprobs[rows] = pick(logits, targets[rows], scale, softcap, None if upstream is None else upstream[rows])
+            values[rows] = measure(logits, rows, None if upstream is None else upstream[rows])
             if dhidden is not None:
                 _add_product(dhidden[rows], logits, weight, 1 / lift)
             if dweight is not None:
@@ -88,9 +97,7 @@ def _sweep(
             if dbias is not None:
                 dbias += logits.sum(0, dtype=wide) / lift
             del logits  # before the next chunk's are allocated
-    if dhidden is not None and factors is not None:
-        dhidden *= factors[:, None]
-    return logprobs, (dhidden, dweight, dbias)
+    return values, (dhidden, dweight, dbias)
 
 
 def chunks(rows: int, vocabulary: int, on_gpu: bool) -> list[slice]:
@@ -98,6 +105,16 @@ def chunks(rows: int, vocabulary: int, on_gpu: bool) -> list[slice]:
     count = max(ceil_div(rows * vocabulary, GPU_LOGITS if on_gpu else CPU_LOGITS), 1)
     size = 128 * max(ceil_div(rows, 128 * count), 1)
     return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def scaled(gradients: Gradients, factor: Tensor, dtypes: tuple[torch.dtype, torch.dtype]) -> Gradients:
+    """Those of `sweep` times the upstream gradient, in the dtypes of the hidden states and of the weight."""
+    dhidden, dweight, dbias = gradients
+    return (
+        None if dhidden is None else _times(dhidden, factor.unsqueeze(-1), dtypes[0]),
+        None if dweight is None else _times(dweight, factor, dtypes[1]),
+        None if dbias is None else dbias * factor,
+    )
 
 
 def _times(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -22,7 +22,7 @@ SLACK = tl.constexpr(32.0)
 
 
 @triton.jit
-def _capped(logits: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
+def capped(logits: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
     z = logits.to(tl.float32) * SCALE
     if SOFTCAP is not None:
         z = SOFTCAP * tanh(z / SOFTCAP)
@@ -30,8 +30,23 @@ def _capped(logits: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl
 
 
 @triton.jit
-def _cap_slope(z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+def cap_slope(z: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     return 1.0 if SOFTCAP is None else 1 - (z / SOFTCAP) * (z / SOFTCAP)
+
+
+@triton.jit
+def normalizer(
+    LOGITS: tl.tensor, vocabulary: int, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """The row's largest z, and Σ exp(z - that)."""
+    top, total = -1e30, 0.0
+    for start in range(0, vocabulary, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        z = capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_last"), SCALE, SOFTCAP)
+        z = tl.where(column < vocabulary, z, -float("inf"))
+        new_top = tl.maximum(top, tl.max(z))
+        top, total = new_top, total * exp(top - new_top) + tl.sum(exp(z - new_top))
+    return top, total
 
 
 @Relaunched
@@ -44,15 +59,9 @@ def _pick(
     LOGITS += row.to(tl.int64) * vocabulary
     target = tl.load(TARGETS + row).to(tl.int32)
     # A target outside the vocabulary gives NaN: raising an error would take a host synchronisation.
-    chosen = _capped(tl.load(LOGITS + target, (target >= 0) & (target < vocabulary), float("nan")), SCALE, SOFTCAP)
+    chosen = capped(tl.load(LOGITS + target, (target >= 0) & (target < vocabulary), float("nan")), SCALE, SOFTCAP)
 
-    top, total = -1e30, 0.0
-    for start in range(0, vocabulary, BLOCK):
-        column = start + tl.arange(0, BLOCK)
-        z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_last"), SCALE, SOFTCAP)
-        z = tl.where(column < vocabulary, z, -float("inf"))
-        new_top = tl.maximum(top, tl.max(z))
-        top, total = new_top, total * exp(top - new_top) + tl.sum(exp(z - new_top))
+    top, total = normalizer(LOGITS, vocabulary, SCALE, SOFTCAP, BLOCK)
     tl.store(LOGPROBS + row, tl.where(target == IGNORED, 0.0, chosen - top - tl.log(total)))
 
     if UPSTREAM is not None:
@@ -62,9 +71,9 @@ def _pick(
         last = (tl.cdiv(vocabulary, BLOCK) - 1) * BLOCK
         for start in range(0, vocabulary, BLOCK):
             column = last - start + tl.arange(0, BLOCK)  # backwards: the end of the row is the freshest in the cache
-            z = _capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_first"), SCALE, SOFTCAP)
+            z = capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_first"), SCALE, SOFTCAP)
             gradient = tl.where(column == target, upstream, 0.0) - share * exp(z - top)
-            store(LOGITS + column, gradient * _cap_slope(z, SOFTCAP), column < vocabulary)
+            store(LOGITS + column, gradient * cap_slope(z, SOFTCAP), column < vocabulary)
 
 
 @Relaunched
@@ -77,14 +86,14 @@ def _pick_unscaled(
     LOGITS += row.to(tl.int64) * vocabulary
     target = tl.load(TARGETS + row).to(tl.int32)
     known = (target >= 0) & (target < vocabulary)
-    chosen = _capped(tl.load(LOGITS + target, known, float("nan")), SCALE, SOFTCAP)
+    chosen = capped(tl.load(LOGITS + target, known, float("nan")), SCALE, SOFTCAP)
     tl.debug_barrier()
 
     # Probabilities are in units of 2^top, and `others` is their sum without the target's.
     top, others = tl.where(known, tl.maximum(tl.ceil(chosen * LOG2_E), -1e30), -1e30), 0.0
     for start in range(0, vocabulary, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        z = _capped(tl.load(LOGITS + column, column < vocabulary, 0.0), SCALE, SOFTCAP)
+        z = capped(tl.load(LOGITS + column, column < vocabulary, 0.0), SCALE, SOFTCAP)
         power = tl.where((column < vocabulary) & (column != target), z * LOG2_E, -float("inf"))
         highest = tl.ceil(tl.max(power))
         if highest > top + SLACK:  # which is rare. A power of two rescales what is written without rounding it again
@@ -95,10 +104,10 @@ def _pick_unscaled(
             top, others = highest, others * shrink
         p = tl.exp2(power - top)
         others += tl.sum(p)
-        store(LOGITS + column, -p * _cap_slope(z, SOFTCAP), column < vocabulary)
+        store(LOGITS + column, -p * cap_slope(z, SOFTCAP), column < vocabulary)
 
     tl.debug_barrier()
-    store(LOGITS + target, others * _cap_slope(chosen, SOFTCAP), known)
+    store(LOGITS + target, others * cap_slope(chosen, SOFTCAP), known)
     own = chosen * LOG2_E - top
     total = others + tl.exp2(own)
     tl.store(LOGPROBS + row, tl.where(target == IGNORED, 0.0, (own - tl.log2(total)) / LOG2_E))
