@@ -20,16 +20,15 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from areno.data import Prepared, Row
 from areno.data.batch import Batch
 from areno.engine import Needs, Scores
-from areno.inference.generation import generate
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import StartingWeights, disable_dropout
+from areno.objectives.sampling import sampler, seeds
 from areno.recipe import Recipe
 from areno.recipe.schema import Grpo
 from areno.rl.episodes import Episode, Scribe
@@ -144,23 +143,15 @@ class GRPO(Objective):
 
     def _attempt(self, policy: Policy, rows: Sequence[Row], step: int) -> list[list[Attempt]]:
         """Samples and rewards a group for each row. A group stays in one process, for rewards that rank it."""
-        size = self.settings.group_size
+        settings, size = self.settings, self.settings.group_size
 
         def work(share: Sequence[tuple[int, Row]]) -> list[list[Attempt]]:
             repeated = [row for _, row in share for _ in range(size)]
-            streams = (np.random.SeedSequence([self.recipe.train.seed, step, place, row.index]) for place, row in share)
-            completions = generate(
-                model,
-                [row.sequences[0].ids.tolist() for row in repeated],
-                seeds=[int(seed) for stream in streams for seed in stream.generate_state(size)],
-                stop_ids=self._scribe.encoder.stop_ids,
-                max_new_tokens=self.settings.max_new_tokens,
-                temperature=self.settings.temperature,
-                top_p=self.settings.top_p,
-                batch_size=256 if model.device.type == "cuda" else 64,
-                cuda_graphs=self.recipe.engine.cuda_graphs is not False,
+            complete = sampler(model, self.recipe, temperature=settings.temperature, top_p=settings.top_p)
+            episodes = self._scribe.play(
+                repeated, seeds(self.recipe, step, share, size), complete, settings.max_new_tokens
             )
-            attempts = self._reward(list(map(self._scribe.answered, repeated, completions)), step)
+            attempts = self._reward(episodes, step)
             return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 
         with policy.generating() as model:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from areno.data import Prepared, Row
@@ -72,6 +73,10 @@ class Objective(ABC):
 
     def prepare(self, model: nn.Module) -> None:  # noqa: B027
         """Adjust the model once it is loaded, before it is fused or captured."""
+
+    def load_frozen(self, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+        """Other models that are to read the same batches, by their roles. They are then fused like the trained one."""
+        return {}
 
     def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:  # noqa: B027
         """Look at the data with the starting weights. A resumed run also calls this, before it restores its own.

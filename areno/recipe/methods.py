@@ -17,7 +17,7 @@ from areno.errors import InputError
 from areno.recipe import user_code
 
 if TYPE_CHECKING:
-    from areno.recipe.schema import Recipe, Reward
+    from areno.recipe.schema import Recipe, Reward, Teacher
 
 
 class Layout(NamedTuple):
@@ -95,6 +95,8 @@ class Method:
     """The most tokens that the model writes after a row's prompt."""
     rewards: Sequence[Reward] = ()
     """What those completions are scored by."""
+    frozen_models: Sequence[Teacher] = ()
+    """Those that its objective loads beside the one that trains. They count in the memory estimate."""
     best: str = "eval_loss"
     """The metric that picks best/ by default."""
     purpose: str = ""
@@ -152,7 +154,21 @@ def grpo(recipe: Recipe) -> Method:
     )
 
 
-METHODS: dict[str, Callable[[Recipe], Method]] = {"sft": sft, "dpo": dpo, "kto": kto, "grpo": grpo}
+def distill(recipe: Recipe) -> Method:
+    settings = recipe.distill
+    if not settings.teacher:
+        raise InputError("method: distill needs a model to learn from; add `distill: {teacher: NAME}`")
+    return Method(
+        name="distill",
+        objective=_bundled("distill:Distill"),
+        rows=PROMPTS if settings.on_policy else EXAMPLES,
+        splits_rows=not settings.on_policy,
+        new_tokens=settings.max_new_tokens if settings.on_policy else 0,
+        frozen_models=[settings.teacher],
+    )
+
+
+METHODS: dict[str, Callable[[Recipe], Method]] = {"sft": sft, "dpo": dpo, "kto": kto, "grpo": grpo, "distill": distill}
 
 _TAKES = {"examples": EXAMPLES, "pairs": PAIRS}
 

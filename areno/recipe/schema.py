@@ -370,6 +370,36 @@ class Grpo(Section):
     """A completion cut off at `max_new_tokens` is trained on with the reward it got, or left out of the loss."""
 
 
+class Teacher(Section):
+    short_for = "name"
+
+    name: FolderOrHubId
+    """A hub id, or a folder with a transformers model. It must have the student's vocabulary."""
+    revision: Name | None = None
+    """Branch, tag or commit on the hub."""
+    adapter: FolderOrHubId | None = None
+    """A PEFT adapter for it, such as a run's final/."""
+    quantize: Literal["none", "nf4", "fp8"] = "none"
+    """Stores its weights in fewer bits. `nf4` needs the `bitsandbytes` extra."""
+    trust_remote_code: bool = False
+    """Allows Python code from its repository to run."""
+
+
+class Distill(Section):
+    short_for = "teacher"
+
+    teacher: Teacher | None = None
+    """The model to learn from."""
+    on_policy: bool = False
+    """Learns on answers that the student samples, instead of on those in the data."""
+    divergence: Literal["forward", "reverse", "jsd"] = "forward"
+    """The loss: the KL divergence of the teacher from the student, its reverse, or the Jensen-Shannon divergence."""
+    temperature: PositiveFloat = 1.0
+    """Divides both models' logits, in the loss and in sampling."""
+    max_new_tokens: PositiveInt = 256
+    """Most tokens in an answer that the student samples."""
+
+
 class Engine(Section):
     patch: bool = True
     """`false` runs stock transformers, for comparison."""
@@ -382,8 +412,8 @@ class Recipe(Section):
 
     model: Model
     """The model to start from: a hub id or a folder, or a mapping."""
-    method: Literal["sft", "dpo", "kto", "grpo"] | OwnMethod = "sft"
-    """Learn from examples (`sft`), pairs (`dpo`), labels (`kto`) or rewards (`grpo`), or by your own loss."""
+    method: Literal["sft", "dpo", "kto", "grpo", "distill"] | OwnMethod = "sft"
+    """Learn from examples (`sft`), pairs (`dpo`), labels (`kto`), rewards (`grpo`), a teacher, or by your own loss."""
     data: Data
     """What to train on: a mapping, or just the value of `data.train`."""
     lora: Lora | Literal[False] = Lora()
@@ -396,6 +426,8 @@ class Recipe(Section):
     """Settings of `method: kto`."""
     grpo: Grpo = Grpo()
     """Settings of `method: grpo`."""
+    distill: Distill = Distill()
+    """Settings of `method: distill`."""
     engine: Engine = Engine()
     """The fused layers."""
     output: Path = Path("runs/run")

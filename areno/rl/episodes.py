@@ -1,5 +1,6 @@
 """What a model wrote after a prompt: as the ids that it sampled, as text, and as messages."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,9 @@ from areno.rl.tool_calls import Call, Reader, Tools, call_reader
 
 if TYPE_CHECKING:
     from areno.inference.generation import Completion
+
+Complete = Callable[..., list["Completion"]]
+"""`generate`, with its model and its way of sampling filled in."""
 
 
 @dataclass(eq=False)
@@ -55,6 +59,12 @@ class Scribe:
     @cached_property
     def read(self) -> Reader | None:
         return call_reader(self.encoder)
+
+    def play(self, rows: Sequence[Row], seeds: Sequence[int], complete: Complete, limit: int) -> list[Episode]:
+        """An episode for each row, of at most `limit` tokens."""
+        prompts = [row.sequences[0].ids.tolist() for row in rows]
+        completions = complete(prompts, seeds=seeds, stop_ids=self.encoder.stop_ids, max_new_tokens=limit)
+        return list(map(self.answered, rows, completions))
 
     def answered(self, row: Row, completion: "Completion") -> Episode:
         episode = Episode.of(row)

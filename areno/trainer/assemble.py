@@ -51,7 +51,9 @@ def assemble(
     written = earlier.get("added_targets", []) if earlier else schedule.data.added_targets
     model = trainable_model(recipe, tokenizer, dtype, home, written)
     objective.prepare(model)
-    check_context(model, recipe, schedule.data.longest)
+    others = objective.load_frozen(dtype, device)
+    for own in (model, *others.values()):
+        check_context(own, recipe, schedule.data.longest)
     facts = {
         "device": devices.name,
         "processes": devices.count,
@@ -61,17 +63,26 @@ def assemble(
         "drawn_on": home.type if recipe.model.init == "random" else None,
         "added_targets": written,
         "frozen_hash": frozen_hash(model),
+        **{f"{role}_hash": frozen_hash(other) for role, other in others.items()},
         "origin": origin_of(recipe.model, commit),
         "parameters": model.num_parameters(),
         "trainable_parameters": model.num_parameters(only_trainable=True),
     }
     if earlier and not (is_released(earlier) and towers_aside(unwrapped(model))):  # then the hash covered the towers
         _check_same_base(earlier, facts, recipe)
+    for role in others:
+        if earlier and earlier["dtype"] == facts["dtype"] and earlier[f"{role}_hash"] != facts[f"{role}_hash"]:
+            raise InputError(f"cannot resume: the {role} has other weights than the run started with. Put those back")
 
     fused = patch(model) if recipe.engine.patch else None
     log.info("%s", fused or "nothing is fused, because engine.patch is false")
     facts["patch"] = {"patched": dict(fused.patched if fused else {}), "skipped": dict(fused.skipped if fused else {})}
     leak = packing_leak(model) if recipe.data.packing else None
+    capturable = bool(fused and fused.capturable)
+    for role, other in others.items():
+        capturable &= recipe.engine.patch and patch(other).capturable
+        if recipe.data.packing and not leak and (leak := packing_leak(other)):
+            leak = f"in the {role}, {leak}"
     if leak:
         log.warning("rows are padded instead of packed: %s", leak)
 
@@ -90,7 +101,7 @@ def assemble(
         schedule,
         devices,
         packing=recipe.data.packing and not leak,
-        capturable=bool(fused and fused.capturable),
+        capturable=capturable,
     )
     set_checkpointing(model, plan.checkpointing)
     learner = Learner(scorer, tokenizer, devices, plan)

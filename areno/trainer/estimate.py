@@ -9,6 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from areno.data import Dataset, load_tokenizer
+from areno.engine import auto_class
 from areno.engine.registry import plugin_for
 from areno.models.context import check_context
 from areno.models.folder.quantized import format_of
@@ -16,7 +17,9 @@ from areno.models.host_tables import large_tables
 from areno.models.load import load_config, outline
 from areno.models.precision import chosen_dtype
 from areno.models.quantize import is_dequantized
+from areno.models.teacher import as_recipe
 from areno.recipe import Recipe, method_of
+from areno.recipe.schema import Teacher
 from areno.trainer.optim import OPTIMIZERS
 
 MOST_TOKENS = {"cuda": 8192, "cpu": 1024}
@@ -72,20 +75,16 @@ def estimate_run(recipe: Recipe, rows: Dataset, tokenizer: Any = None) -> Estima
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokens, longest_row = _micro_batch(recipe, rows, device)
     dtype, config = chosen_dtype(recipe.model, device), load_config(recipe.model)
-    stored = format_of(config, recipe.model.name) if recipe.model.init == "pretrained" else None
-    quantize = stored.name if stored and not is_dequantized(recipe, config) else recipe.model.quantize
     model = outline(recipe, tokenizer or load_tokenizer(recipe))
     check_context(model, recipe, rows.longest)
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     parameters = model.num_parameters() - (trainable if recipe.lora else 0)
-    quantizable = sum(layer.weight.numel() for layer in _projections(model))
 
     if not recipe.lora:
         weights = 0.0 if dtype == torch.float32 else parameters * dtype.itemsize  # the copies that autocast makes
     else:
-        saving = dtype.itemsize - _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
-        on_host = sum(table.weight.numel() for table in large_tables(model, dtype, device).values())
-        weights = (parameters - on_host) * dtype.itemsize - quantizable * saving
+        weights = _frozen_bytes(recipe, model, parameters, dtype, device)
+    weights += sum(_teacher_bytes(teacher, dtype, device) for teacher in method_of(recipe).frozen_models)
 
     embeddings = model.get_input_embeddings().weight
     # A trained head and embedding each form a float32 gradient before it is added to the step's.
@@ -110,6 +109,24 @@ def estimate_run(recipe: Recipe, rows: Dataset, tokenizer: Any = None) -> Estima
         activations=activations(max(tokens, longest_row), setting not in ("auto", False)),
         least_activations=activations(fewest, setting is not False),
     )
+
+
+def _frozen_bytes(recipe: Recipe, model: Any, parameters: int, dtype: torch.dtype, device: torch.device) -> float:
+    config = load_config(recipe.model)
+    stored = format_of(config, recipe.model.name) if recipe.model.init == "pretrained" else None
+    quantize = stored.name if stored and not is_dequantized(recipe, config) else recipe.model.quantize
+    saving = dtype.itemsize - _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
+    on_host = sum(table.weight.numel() for table in large_tables(model, dtype, device).values())
+    return (parameters - on_host) * dtype.itemsize - saving * sum(own.weight.numel() for own in _projections(model))
+
+
+def _teacher_bytes(teacher: Teacher, dtype: torch.dtype, device: torch.device) -> float:
+    """Its weights. It only runs forward, and so keeps no activations."""
+    recipe = as_recipe(teacher)
+    config = load_config(recipe.model)
+    with torch.device("meta"):
+        model = auto_class(config).from_config(config, trust_remote_code=teacher.trust_remote_code)
+    return _frozen_bytes(recipe, model, model.num_parameters(), dtype, device)
 
 
 def _micro_batch(recipe: Recipe, rows: Dataset, device: torch.device) -> tuple[int, int]:

@@ -72,6 +72,15 @@ def grpo_recipe(folder, reward="vowels", grpo=None, **sections):
     return tiny.recipe(folder, method="grpo", grpo=settings | (grpo or {}), **sections)
 
 
+def distill_recipe(folder, distill=None, teacher=None, **sections):
+    """The teacher is twice as wide as the student."""
+    if not (folder / "teacher").exists():
+        tiny.model_folder(folder / "teacher", **{"hidden_size": 64} | (teacher or {}))
+    return tiny.recipe(
+        folder, method="distill", distill={"teacher": str(folder / "teacher")} | (distill or {}), **sections
+    )
+
+
 def stock_model(folder, adapter=None):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return PeftModel.from_pretrained(model, adapter, is_trainable=True).eval() if adapter else model
@@ -101,9 +110,9 @@ def assert_same_training(run, trainer, adapter, names):
     assert_same_weights(weights(run), expected, load_file(adapter / "adapter_model.safetensors"))
 
 
-def trained_adapter(folder):
+def trained_adapter(folder, targets="all-linear", dropout=0.3):
     """An adapter for `folder/model` that changes what it says, as one from SFT does. It asks for dropout."""
-    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.3)
+    config = LoraConfig(r=4, target_modules=targets, init_lora_weights=False, lora_dropout=dropout)
     model = get_peft_model(stock_model(tiny.model_folder(folder / "model", chat_template=TEMPLATE)), config)
     model.save_pretrained(folder / "adapter")
     return folder / "adapter"

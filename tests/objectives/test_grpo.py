@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import areno
 from areno.errors import InputError
-from areno.objectives import grpo
+from areno.objectives import sampling
 from tests import tiny
 from tests.objectives import runs
 
@@ -18,13 +18,13 @@ from tests.objectives import runs
 @pytest.fixture
 def sampled(monkeypatch):
     """The (prompts, completions) of each call of `generate`. Every eighth token stops a completion."""
-    calls, generate = [], grpo.generate
+    calls, generate = [], sampling.generate
 
     def spy(model, prompts, **options):
         calls.append((prompts, generate(model, prompts, **options | {"stop_ids": range(0, tiny.VOCABULARY, 8)})))
         return calls[-1][1]
 
-    monkeypatch.setattr(grpo, "generate", spy)
+    monkeypatch.setattr(sampling, "generate", spy)
     return calls
 
 

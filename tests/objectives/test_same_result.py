@@ -1,4 +1,4 @@
-"""Resuming and the number of processes change nothing in the methods whose reference is the starting policy."""
+"""Resuming and the number of processes change nothing in the methods that sample, or that have a reference."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ from areno.trainer.logging.journal import Journal
 from tests import tiny
 from tests.objectives import runs
 
-CASES = [("dpo", True), ("dpo", False), ("kto", True), ("grpo", True), ("grpo", False)]
+CASES = [("dpo", True), ("dpo", False), ("kto", True), ("distill", False), ("grpo", True), ("grpo", False)]
 TRAIN_EACH = "import areno, json, sys\nfor recipe in json.loads(sys.argv[1]): areno.train(recipe)"
 
 
@@ -27,6 +27,8 @@ def recipe(folder, method, lora, name, **train):
     sections |= {"train": runs.SGD | {"steps": 3, "batch_size": 3, "lr": 0.02} | train, "output": str(folder / name)}
     if method == "dpo":
         return runs.dpo_recipe(folder, dpo={"sft_weight": 0.1}, **sections)
+    if method == "distill":
+        return runs.distill_recipe(folder, {"on_policy": True, "max_new_tokens": 4}, **sections)
     if method == "kto":
         return runs.kto_recipe(folder, **sections)
     return runs.grpo_recipe(folder, grpo={"kl": 0.5, "iterations": 2, "group_size": 3}, **sections)

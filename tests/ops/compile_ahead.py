@@ -23,6 +23,7 @@ from areno.ops.attention import Documents, causal_attention
 from areno.ops.card import Card
 from areno.ops.frozen import fp8_kernels, nf4_kernels
 from areno.ops.frozen.dense import Dense
+from areno.ops.logprobs.divergence import Predictions, linear_divergence
 from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_mlp
 from areno.ops.lora.gate_kernels import gate_backward
 from areno.ops.norm import closing_norm
@@ -104,6 +105,9 @@ def others(dtype):
     table, norm = tensor(8, 128).detach(), HeadNorm(tensor(128), tensor(128), 1e-6, 0.0)
     both_ways(split_and_rope(tensor(8, 8, 128), table, table, 2, norm))
     both_ways(ops.linear_logprobs(tensor(8, 16), tensor(128256, 16).detach(), torch.arange(8), softcap=30.0))
+    teacher = Predictions(tensor(8, 128256).detach(), torch.clone, 128256, softcap=30.0)
+    head = tensor(128256, 16).detach()
+    both_ways(linear_divergence(tensor(8, 16), head, torch.arange(8), teacher, "jsd")[0])
     both_ways(ops.causal_conv1d(tensor(1, 8, 128), tensor(128, 4), tensor(128), seq_idx=DOCUMENTS.seq_idx))
     state = {"shape": (64, 64), "dtype": dtype, "blocksize": 64, "code": torch.ones(16), "absmax": torch.ones(64)}
     nf4_kernels.unpack([torch.ones(2048, dtype=torch.uint8)], [SimpleNamespace(**state, nested=False, state2=None)])

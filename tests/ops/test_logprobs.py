@@ -100,11 +100,15 @@ def test_wrong_arguments_are_named():
         ops.linear_logprobs(hidden, weight, targets.float())
 
 
-def divergence_formula(student, teacher, targets, kind):
+def divergences(student, teacher, kind):
     q, p = Categorical(logits=student), Categorical(logits=teacher)
     mean = Categorical((q.probs + p.probs) / 2)
     pairs = {"forward": [(p, q)], "reverse": [(q, p)], "jsd": [(q, mean), (p, mean)]}[kind]
-    return sum(kl_divergence(*pair)[targets != -100].sum() for pair in pairs) / len(pairs)
+    return sum(kl_divergence(*pair) for pair in pairs) / len(pairs)
+
+
+def divergence_formula(student, teacher, targets, kind):
+    return divergences(student, teacher, kind)[targets != -100].sum()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -13,7 +13,7 @@ def test_each_method_that_a_recipe_takes_has_a_record_and_an_objective():
     names = [name for name in alternatives(Recipe.model_fields["method"].annotation) if isinstance(name, str)]
     assert names == list(METHODS)
     for name in names:
-        method = method_of(load_recipe(START | {"method": name, "grpo": {"rewards": "valid_json"}}))
+        method = method_of(load_recipe(START | {"method": name, "grpo": {"rewards": "valid_json"}, "distill": "any"}))
         assert method.name == name
         assert issubclass(method.objective(), areno.Objective)
 

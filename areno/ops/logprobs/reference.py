@@ -57,5 +57,5 @@ def compare(
     with torch.enable_grad():
         divergences = divergence(capped(leaf, *cap), capped(taught, *teacher_cap), kind) * (targets != IGNORED)
     if upstream is not None:
-        logits.copy_(*torch.autograd.grad(divergences, leaf, upstream))
+        logits.copy_(torch.autograd.grad(divergences, leaf, upstream)[0])
     return divergences.detach(), logprobs
