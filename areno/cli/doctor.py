@@ -66,7 +66,7 @@ def _section(title: str | None, rows: list[tuple[str, str]]) -> None:
     if title:
         print(title)
     for name, value in rows:
-        print(f"  {name:19}{value}", flush=True)
+        print(f"  {name:21}{value}", flush=True)
 
 
 def _versions(packages: tuple[str, ...]) -> list[tuple[str, str]]:

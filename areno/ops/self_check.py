@@ -110,7 +110,7 @@ CASES: dict[str, tuple] = {
     "rms_norm": (ops.rms_norm, _ROWS, (128,)),
     "rope": (_rope, (LENGTH, 2, 64)),
     **{
-        f"causal_attention, heads of {dim}": (_attention, (1, LENGTH, 2, dim), *[(1, LENGTH, 1, dim)] * 2)
+        f"attention, head {dim}": (_attention, (1, LENGTH, 2, dim), *[(1, LENGTH, 1, dim)] * 2)
         for dim in (64, 128, 256, 512)  # each has kernels of its own
     },
     "lora_mlp": (_lora_mlp, (LENGTH, 64), *[(16, 64), (64, 16)] * 3),

@@ -92,7 +92,7 @@ CASES = {
     ]),
     "curve": Case("The loss on GSM8K, from one seed", "trainers.curve", {"steps": 4, "layers": None}, [
         training("llama-1b", "stock areno areno-fp8", rows=8, steps=200, gib=16),
-        training("qwen3.5-0.8b", "stock areno", rows=8, steps=200, gib=24),
+        training("qwen3.5-0.8b", "stock areno", rows=8, steps=200, layers=12, gib=24),
         training("gemma4-e4b", "stock areno", rows=8, steps=200, layers=24, gib=32),
         training("qwen3-30b-a3b", "stock areno", rows=8, steps=200, layers=4, experts=True, gib=20),
         # The memory of transformers' own scan grows with the square of its chunks.

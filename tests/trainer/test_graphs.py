@@ -20,7 +20,7 @@ def test_a_replay_takes_every_input_and_gives_every_score_and_gradient(device, m
     scorer = Scorer(model, torch.float32, areno.Needs(entropy=True))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     blank, batch = (
-        collate(list(map(filler, sizes)), length=32, target_count=32).to(device) for sizes in ([9], [5, 20])
+        collate(list(map(filler, sizes)), length=32, target_count=32).to(device) for sizes in ([20], [5, 20])
     )
 
     def results(scores):
