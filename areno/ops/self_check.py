@@ -1,16 +1,18 @@
 """Each op, as it runs on this machine, beside its reference in float64: what `areno doctor` reports."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from areno import ops
-from areno.ops import mhc
+from areno.ops import experts, mhc
 from areno.ops.activation import Gate
 from areno.ops.attention import causal_attention
 from areno.ops.attention.documents import Documents
+from areno.ops.experts.four_bit import to_nf4
 from areno.ops.frozen.dense import Dense
 from areno.ops.logprobs.divergence import Predictions, linear_divergence
 from areno.ops.lora import Projection, lora_mlp
@@ -73,6 +75,16 @@ def _lora_mlp(x: Tensor, *matrices: Tensor) -> Tensor:
     return lora_mlp(x, gate_up, down, Gate("silu"))
 
 
+def _routed_mlp(x: Tensor, shares: Tensor, *matrices: Tensor, four_bit: bool) -> Tensor:
+    """Every token chooses expert 0, and one of the two others."""
+    frozen = (torch.randn(3, 384, 128, generator=torch.Generator().manual_seed(2)) / 11).bfloat16().to(x.device)
+    weights = [to_nf4(weight) if four_bit else weight.to(x) for weight in frozen.split(256, 1)]
+    adapters = [Adapter(a / 11, b / 4, 0.5) for a, b in zip(matrices[::2], matrices[1::2], strict=True)]
+    chosen = torch.tensor([[0, 1 + token % 2] for token in range(LENGTH)], device=x.device)
+    gate_up, down = map(experts.Projection, weights, adapters)
+    return experts.routed_mlp(x, chosen, shares, gate_up, down, Gate("silu"))
+
+
 def _logprobs(hidden: Tensor, weight: Tensor) -> Tensor:
     return ops.linear_logprobs(hidden, weight / 8, torch.arange(LENGTH, device=hidden.device) * 7)
 
@@ -103,6 +115,7 @@ def _hyper_connection(X: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Ten
 
 
 _ROWS = (LENGTH, 128)
+_ROUTED = (_ROWS, (LENGTH, 2), (3, 16, 128), (3, 256, 16), (3, 16, 128), (3, 128, 16))
 
 CASES: dict[str, tuple] = {
     **{name: (getattr(ops, name), _ROWS) for name in ("silu", "sigmoid", "softplus", "gelu")},
@@ -114,6 +127,8 @@ CASES: dict[str, tuple] = {
         for dim in (64, 128, 256, 512)  # each has kernels of its own
     },
     "lora_mlp": (_lora_mlp, (LENGTH, 64), *[(16, 64), (64, 16)] * 3),
+    "routed_mlp": (partial(_routed_mlp, four_bit=False), *_ROUTED),
+    "routed_mlp, in 4 bits": (partial(_routed_mlp, four_bit=True), *_ROUTED),
     "linear_logprobs": (_logprobs, (LENGTH, 64), (1000, 64)),
     "linear_divergence": (_divergence, (LENGTH, 64), (1000, 64)),
     "causal_conv1d": (_convolution, (1, LENGTH, 64), (64, 4), (64,)),

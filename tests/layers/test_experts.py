@@ -1,5 +1,6 @@
 import copy
 import json
+from dataclasses import replace
 
 import peft
 import pytest
@@ -98,6 +99,16 @@ def test_adapters_can_be_disabled_and_merged(device):
     torch.testing.assert_close(model(**inputs).logits, adapted, atol=1e-4, rtol=1e-4)
 
 
+def test_two_active_adapters_add_up(device):
+    model = tiny_model("mixtral", lora=True)
+    model.add_adapter("second", replace(model.active_peft_config, r=2, lora_alpha=7, init_lora_weights=False))
+    model.base_model.set_adapter(["default", "second"])
+    inputs = call(device)
+    expected = loss_and_gradients(model, inputs)
+    assert not areno.patch(model).skipped
+    assert_same(loss_and_gradients(model, inputs), expected)
+
+
 def test_a_hook_inside_the_adapters_still_runs(device):
     model, seen = tiny_model("mixtral", lora=True), []
     areno.patch(model)
@@ -107,10 +118,10 @@ def test_a_hook_inside_the_adapters_still_runs(device):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_text"])
-def test_packing_is_off_exactly_with_linear_attention(family):
+def test_nothing_leaks_between_packed_documents(family):
     model = tiny_model(family)
     areno.patch(model)
-    assert bool(packing_leak(model)) == ("linear_attention" in (getattr(model.config, "layer_types", None) or ()))
+    assert not packing_leak(model)
 
 
 @pytest.mark.parametrize("option", [{"dropout": 0.1}, {"dora": True}])

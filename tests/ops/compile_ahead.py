@@ -18,9 +18,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from areno import ops
-from areno.ops import backend, rehearsal
+from areno.ops import backend, experts, rehearsal
 from areno.ops.attention import Documents, causal_attention
 from areno.ops.card import Card
+from areno.ops.experts.four_bit import to_nf4
 from areno.ops.frozen import fp8_kernels, nf4_kernels
 from areno.ops.frozen.dense import Dense
 from areno.ops.logprobs.divergence import Predictions, linear_divergence
@@ -87,6 +88,10 @@ def products(dtype):
     for rank in (32, LARGEST_FUSED_RANK) if half else (LARGEST_FUSED_RANK,):
         gate_up, down = projection(64, 256, 256, rank=rank), projection(256, 64, rank=rank)
         both_ways(lora_mlp(tensor(8, 64), gate_up, down, Gate("silu")))
+    gate_up = experts.Projection(to_nf4(tensor(2, 512, 256).detach()))
+    down = experts.Projection(tensor(2, 256, 256).detach(), Adapter(wide(2, 32, 256), wide(2, 256, 32), 2.0))
+    chosen = torch.zeros(8, 1, dtype=torch.long)
+    both_ways(experts.routed_mlp(tensor(8, 256), chosen, tensor(8, 1), gate_up, down, Gate("silu")))
     n = 4 if half else 8
     streams, rows = tensor(8, n, 4096), n * (n + 2)
     u, post, comb = ops.mhc.pre(streams, wide(rows, n * 4096), wide(3), wide(rows), iters=2)

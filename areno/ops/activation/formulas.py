@@ -31,6 +31,24 @@ def value_and_slope(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
+def gated_and_slopes(
+    gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The formula of a `Gate`, and its derivatives by gate and by up."""
+    if LIMIT is not None:
+        gate_clamped, up_clamped = gate > LIMIT, tl.abs(up) > LIMIT
+        gate = tl.where(gate_clamped, LIMIT, gate)
+        up = tl.where(up_clamped, tl.where(up > 0, LIMIT, -LIMIT), up)
+    if SHIFT != 0:
+        up += SHIFT
+    value, slope = value_and_slope(gate, NAME)
+    by_gate, by_up = up * slope, value
+    if LIMIT is not None:
+        by_gate, by_up = tl.where(gate_clamped, 0.0, by_gate), tl.where(up_clamped, 0.0, by_up)
+    return value * up, by_gate, by_up
+
+
+@triton.jit
 def _times_sigmoid(x: tl.tensor, z: tl.tensor, dz: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """x σ(z) and its derivative by x, given that of z."""
     s = sigmoid(z)

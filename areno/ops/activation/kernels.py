@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.activation.formulas import value_and_slope
+from areno.ops.activation.formulas import gated_and_slopes, value_and_slope
 from areno.ops.activation.reference import Gate
 from areno.ops.backend import ceil_div, power_of_two, rows_of
 from areno.ops.device import store
@@ -60,22 +60,13 @@ def _activate_and_mul(
         gate_column, up_column = column, column + width
     gate = tl.load(X + row * x_stride + gate_column, inside).to(tl.float32)
     up = tl.load(X + row * x_stride + up_column, inside).to(tl.float32)
-    if LIMIT is not None:
-        gate_clamped, up_clamped = gate > LIMIT, tl.abs(up) > LIMIT
-        gate = tl.where(gate_clamped, LIMIT, gate)
-        up = tl.where(up_clamped, tl.where(up > 0, LIMIT, -LIMIT), up)
-    if SHIFT != 0:
-        up += SHIFT
-    value, slope = value_and_slope(gate, NAME)
+    y, by_gate, by_up = gated_and_slopes(gate, up, NAME, LIMIT, SHIFT)
     if DY is None:
-        store(OUT + row * width + column, value * up, inside)
+        store(OUT + row * width + column, y, inside)
     else:
         dy = tl.load(DY + row * dy_stride + column, inside).to(tl.float32)
-        dgate, dup = dy * up * slope, dy * value
-        if LIMIT is not None:
-            dgate, dup = tl.where(gate_clamped, 0.0, dgate), tl.where(up_clamped, 0.0, dup)
-        store(OUT + row * (2 * width) + gate_column, dgate, inside)
-        store(OUT + row * (2 * width) + up_column, dup, inside)
+        store(OUT + row * (2 * width) + gate_column, dy * by_gate, inside)
+        store(OUT + row * (2 * width) + up_column, dy * by_up, inside)
 
 
 def launch(x: Tensor, dy: Tensor | None, form: str | Gate) -> Tensor:
