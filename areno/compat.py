@@ -136,6 +136,11 @@ CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")
 """The names that families and versions of transformers give the cache."""
 
 
+def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    """A family's gated activation. Each of transformers' own ways to run experts calls this private method."""
+    return experts._apply_gate(gate_up)
+
+
 def attention_name(config: Any) -> str:
     """The key in transformers' registry of the attention function that a model calls, such as "sdpa"."""
     return config._attn_implementation

@@ -1,4 +1,5 @@
 # LoRA on a mixture-of-experts model, experts included. Its weights alone take 57 GiB, so it needs an 80 GB card.
+# With model.quantize=nf4 they take 16 GiB.
 # Give it your own rows with data.train=FILE.
 model:
   name: Qwen/Qwen3-30B-A3B-Instruct-2507

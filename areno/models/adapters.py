@@ -20,6 +20,7 @@ from areno import compat
 from areno.engine.registry import plugin_for, unwrapped
 from areno.engine.wrappers import is_wrapper, published_name
 from areno.errors import InputError
+from areno.layers.four_bit_experts import adapting_four_bit_experts
 from areno.layers.role import role_of
 from areno.models.targets import adaptable_layers, ends_in, peft_targets, short_names, target_names
 
@@ -55,7 +56,7 @@ def add_lora(
     )  # fmt: skip
     if refusal := why_peft_refuses(model, names):
         log.warning("%s", refusal)
-    with _targets_as_written(model, names):
+    with _targets_as_written(model, names), adapting_four_bit_experts(model):
         adapted = get_peft_model(model, config)
     _check_adapted(adapted, names)
     _check_directions(adapted)
@@ -71,7 +72,7 @@ def load_adapter(model: Any, path: str | Path, trainable: bool = False) -> PeftM
     """`PeftModel.from_pretrained`, also for an adapter that PEFT would refuse, misread or silently pass over."""
     with TemporaryDirectory() as scratch:
         config = copy_adapter(model, Path(path), Path(scratch))
-        with _targets_as_written(model, config.target_modules or ()):
+        with _targets_as_written(model, config.target_modules or ()), adapting_four_bit_experts(model):
             return load_strictly(model, Path(scratch), trainable)
 
 

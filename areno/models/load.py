@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,14 @@ from areno.engine import auto_class
 from areno.engine.registry import unwrapped
 from areno.engine.wrappers import set_towers_aside
 from areno.errors import InputError
-from areno.models import adapter_base, added_streams, host_tables
+from areno.models import adapter_base, added_streams, four_bit_experts, host_tables
 from areno.models.adapters import ADAPTER_WEIGHTS, add_lora, load_adapter
 from areno.models.config_changes import check_changes
 from areno.models.folder.companions import stop_tokens
 from areno.models.folder.quantized import drop_quantization, format_of, quantization_of
 from areno.models.folder.source import pinned, weight_files
 from areno.models.folder.tensors import Tensors
-from areno.models.folder.weights import skeleton
+from areno.models.folder.weights import Weights, skeleton
 from areno.models.precision import chosen_dtype, default_device
 from areno.models.quantize import is_dequantized, nf4_config, quantize_fp8
 from areno.models.token_rows import check_rows_train, token_options
@@ -142,8 +143,13 @@ def base_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch
     """The model without adapters. It is the same each time, because whatever is new in it is drawn from the seed."""
     settings, config = recipe.model, load_config(recipe.model)
     torch.manual_seed(recipe.train.seed)
-    load = _random if settings.init == "random" else _dequantized if is_dequantized(recipe, config) else _pretrained
-    model = load(settings, config, dtype, device)
+    packs = four_bit_experts.is_wanted(recipe, config)
+    if settings.init == "random":
+        model = _random(settings, config, dtype, device, packs)
+    elif packs or is_dequantized(recipe, config):
+        model = _from_tensors(settings, config, dtype, device, packs)
+    else:
+        model = _pretrained(settings, config, dtype, device)
     keep_four_bit_trainable(model)
     _fit_vocabulary(model, settings, len(tokenizer))
     host_tables.settle(model, dtype, device)  # those that were drawn or have grown
@@ -234,27 +240,40 @@ def _pretrained(settings: Model, config: Any, dtype: torch.dtype, device: torch.
         return _loaded(auto_class(config), settings.name, settings, config, dtype, device, **options)
 
 
-def _dequantized(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """transformers' own layers for FP8 and MXFP4 have no backward pass, and no quantized weight can be trained."""
+def _from_tensors(settings: Model, config: Any, dtype: torch.dtype, device: torch.device, packs_experts: bool) -> Any:
+    """transformers' own layers for FP8 and MXFP4 have no backward pass, and it cannot quantize an expert."""
     with reading("model", settings.name):
-        tensors = Tensors(weight_files(settings), format_of(config, settings.name))
-        assert tensors.format
-        log.info("the %s weights are dequantized to %s", tensors.format.name, str(dtype).removeprefix("torch."))
+        stored, source = format_of(config, settings.name), Weights(settings, config) if packs_experts else None
+        if stored and not (source and stored.name == "MXFP4"):
+            log.info("the %s weights are dequantized to %s", stored.name, str(dtype).removeprefix("torch."))
         drop_quantization(config)
-        model_class, state = type(skeleton(config, settings.trust_remote_code)), tensors.read(tensors.names, dtype)
-        model = _loaded(model_class, None, settings, config, dtype, device, state_dict=state)
+        build = partial(
+            _loaded, type(skeleton(config, settings.trust_remote_code)), None, settings, config, dtype, device
+        )
+        if source:
+            model = four_bit_experts.load(source, build, dtype, device)
+        else:
+            tensors = Tensors(weight_files(settings), stored)
+            model = build(state_dict=tensors.read(tensors.names, dtype))
     model.name_or_path = model.config.name_or_path = settings.name
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(settings.name, revision=settings.revision)
     return model
 
 
-def _random(settings: Model, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def _random(settings: Model, config: Any, dtype: torch.dtype, device: torch.device, packs_experts: bool) -> Any:
     # The draws depend on their dtype, so that is fixed. On a GPU it is the one in which a large model fits.
     drawn_in = torch.bfloat16 if device.type == "cuda" else torch.float32
     drop_quantization(config)
-    with device:
-        model = auto_class(config).from_config(config, dtype=drawn_in, trust_remote_code=settings.trust_remote_code)
+
+    def draw() -> Any:
+        with device:
+            return auto_class(config).from_config(config, dtype=drawn_in, trust_remote_code=settings.trust_remote_code)
+
+    if packs_experts:
+        like = skeleton(config, settings.trust_remote_code)
+        return four_bit_experts.draw(like, draw, partial(_loaded, type(like), None, settings, config, dtype, device))
+    model = draw()
     if settings.quantize == "nf4":  # transformers quantizes only while it loads
         return _loaded(type(model), None, settings, config, dtype, device, state_dict=model.cpu().state_dict())
     for weight in model.parameters():  # not `model.to`, which would also round the rotary frequencies

@@ -18,6 +18,7 @@ from areno.errors import InputError
 from areno.layers.fp8 import Fp8Linear
 from areno.models.folder.quantized import drop_quantization, quantization_of
 from areno.models.folder.weights import skeleton
+from areno.models.four_bit_experts import experts_format, packable, through_nf4
 from areno.ops.frozen.fp8 import quantize_rows
 from areno.recipe import Recipe
 
@@ -68,9 +69,10 @@ def rounding_of(recipe: Recipe, config: Any, dtype: torch.dtype) -> dict[str, Ro
     if recipe.model.quantize == "fp8":
         return {f"{path}.weight": partial(_through_fp8, dtype=dtype) for path in _fp8_layers(model)}
     before = text_modules(model)
+    experts = packable(model) if experts_format(recipe, config) == "nf4" else {}
     drop_quantization(model.config)
     AutoHfQuantizer.from_config(nf4_config(dtype), pre_quantized=False).preprocess_model(model, device_map={"": "cpu"})
-    return {
+    return {name: partial(through_nf4, experts=owner) for name, owner in experts.items()} | {
         f"{path}.weight": partial(_through_nf4, dtype=dtype, transposed=isinstance(layer, Conv1D))
         for path, layer in before.items()
         if model.get_submodule(path) is not layer

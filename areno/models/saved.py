@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from areno.data import Encoder, as_trained, load_tokenizer
+from areno.engine import patch
 from areno.errors import InputError
+from areno.layers.four_bit_experts import four_bit_experts_in
 from areno.models.adapter_base import changes_in
 from areno.models.load import load_run, plain_model, run_tokenizer
 from areno.models.precision import chosen_dtype, default_device
@@ -62,8 +64,12 @@ class SavedModel:
     def load(self, *, tuned: bool = True) -> Any:
         """The model, ready to generate. Without `tuned`, the one that the run started from."""
         if self.run:
-            return load_run(self.run, tuned=tuned)
-        return plain_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
+            model = load_run(self.run, tuned=tuned)
+        else:
+            model = plain_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
+        if four_bit_experts_in(model):  # whose own forward unpacks one expert after another
+            patch(model)
+        return model
 
 
 def _is_local(path: Path) -> bool:

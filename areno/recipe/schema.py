@@ -50,6 +50,8 @@ class Model(Section):
     """`random` builds the model from its config alone."""
     quantize: Literal["none", "nf4", "fp8"] = "none"
     """Stores the frozen weights in fewer bits. Needs LoRA; `nf4` needs the `bitsandbytes` extra."""
+    quantize_experts: bool = True
+    """Holds routed experts in 4 bits under LoRA: in NF4 with `quantize: nf4`, or in MXFP4 if published so."""
     trust_remote_code: bool = False
     """Allows Python code from the model's repository to run."""
     adapter: FolderOrHubId | None = None

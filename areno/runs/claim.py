@@ -80,7 +80,7 @@ def admit(folder: RunFolder, recipe: Recipe, *, resume: bool, overwrite: bool) -
             "or set another `output`"
         )
     if resume:
-        _check_same_recipe(folder, recipe)
+        _check_same_recipe(folder, folder.as_begun(recipe))
     else:
         _check_not_needed(folder, recipe)
     if overwrite or not has_finished(folder):

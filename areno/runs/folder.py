@@ -60,7 +60,16 @@ class RunFolder:
         values = followed(record["recipe"], record, self.home)
         if self.base:
             values["model"] |= {"name": self.base, "revision": None}
+        if values["model"].get("quantize") == "nf4":  # areno 0.1.0 had no such key, and left the experts in 16 bits
+            values["model"].setdefault("quantize_experts", False)
         return load_recipe(values)
+
+    def as_begun(self, recipe: Recipe) -> Recipe:
+        """The recipe to resume with. Where it is silent, the experts stay as the run has held them."""
+        if "quantize_experts" in recipe.model.model_fields_set:
+            return recipe
+        model = recipe.model.model_copy(update={"quantize_experts": self.recipe.model.quantize_experts})
+        return recipe.model_copy(update={"model": model})
 
     @property
     def home(self) -> Path:

@@ -11,6 +11,7 @@ from areno.engine import packing_leak, patch, set_checkpointing
 from areno.engine.registry import unwrapped
 from areno.engine.wrappers import towers_aside
 from areno.errors import InputError
+from areno.layers.four_bit_experts import uncounted_weights
 from areno.models.adapters import check_adapters
 from areno.models.context import check_context
 from areno.models.folder.source import commit_of, pinned
@@ -65,7 +66,7 @@ def assemble(
         "frozen_hash": frozen_hash(model),
         **{f"{role}_hash": frozen_hash(other) for role, other in others.items()},
         "origin": origin_of(recipe.model, commit),
-        "parameters": model.num_parameters(),
+        "parameters": model.num_parameters() + uncounted_weights(model),
         "trainable_parameters": model.num_parameters(only_trainable=True),
     }
     if earlier and not (is_released(earlier) and towers_aside(unwrapped(model))):  # then the hash covered the towers

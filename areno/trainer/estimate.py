@@ -13,6 +13,7 @@ from areno.engine import auto_class
 from areno.engine.registry import plugin_for
 from areno.models.context import check_context
 from areno.models.folder.quantized import format_of
+from areno.models.four_bit_experts import BYTES_PER_WEIGHT, experts_format, packable
 from areno.models.host_tables import large_tables
 from areno.models.load import load_config, outline
 from areno.models.precision import chosen_dtype
@@ -117,7 +118,11 @@ def _frozen_bytes(recipe: Recipe, model: Any, parameters: int, dtype: torch.dtyp
     quantize = stored.name if stored and not is_dequantized(recipe, config) else recipe.model.quantize
     saving = dtype.itemsize - _QUANTIZED_BYTES.get(quantize, dtype.itemsize)
     on_host = sum(table.weight.numel() for table in large_tables(model, dtype, device).values())
-    return (parameters - on_host) * dtype.itemsize - saving * sum(own.weight.numel() for own in _projections(model))
+    packed = sum(model.get_parameter(name).numel() for name in packable(model)) if experts_format(recipe, config) else 0
+    saved = (
+        saving * sum(own.weight.numel() for own in _projections(model)) + (dtype.itemsize - BYTES_PER_WEIGHT) * packed
+    )
+    return (parameters - on_host) * dtype.itemsize - saved
 
 
 def _teacher_bytes(teacher: Teacher, dtype: torch.dtype, device: torch.device) -> float:

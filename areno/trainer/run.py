@@ -64,6 +64,7 @@ def run(recipe: Recipe, hooks: Hooks, *, resume: bool, overwrite: bool) -> Path:
     with ExitStack() as held:
         devices.on_main(lambda: held.enter_context(claim.locked(folder)))
         earlier = devices.on_main(lambda: claim.admit(folder, recipe, resume=resume, overwrite=overwrite))
+        recipe = folder.as_begun(recipe) if earlier else recipe
         tokenizer = load_tokenizer(recipe)
         data = prepare(recipe, tokenizer, quiet=not devices.is_main, earlier=earlier and earlier["data"])
         objective.check(data)

@@ -69,7 +69,7 @@ CASES = {
     "capped": Case("One row under a cap on memory", "steps.step", SMALL_MODEL, [
         training("qwen3.5-4b", "areno", "12gb", rows=1, timed=2, cap_gb=12),
         training("llama-8b", "areno", "10gb", rows=1, nf4=True, timed=2, saved=True, cap_gb=10),
-        training("gpt-oss-20b", "areno", "16gb", rows=1, timed=2, checkpoint="openai/gpt-oss-20b", cap_gb=16),
+        training("gpt-oss-20b", "areno", "16gb", rows=1, timed=2, mxfp4=True, cap_gb=16),
         training("qwen3-30b-a3b", "areno", "24gb", **LONG, cap_gb=24),
         training("qwen3.5-35b-a3b", "areno", "24gb", **LONG, cap_gb=24),
         training("llama-8b", "areno", "96k-24gb", **LONG, length=96 * 1024, cap_gb=24),

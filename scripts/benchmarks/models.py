@@ -5,9 +5,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, reduce
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from benchmarks import bench
@@ -38,6 +40,8 @@ class Setup:
     experts: bool = False
     """Whether LoRA also adapts the routed experts."""
     nf4: bool = False
+    mxfp4: bool = False
+    """Whether the random weights are written to a folder as gpt-oss is published, and loaded from there."""
     checkpointing: bool = False
     """Without it, areno's planner chooses."""
     cap_gb: float | None = None
@@ -57,7 +61,9 @@ class Setup:
     def of(cls, contender: str, options: dict[str, Any]) -> "Setup":
         recipe = {key: value for key, value in options.items() if "." in key}
         setup = cls(**{key: value for key, value in options.items() if key not in recipe}, recipe=recipe)
-        if not setup.checkpoint and (setup.saved or contender == "unsloth" or (setup.nf4 and contender not in RECIPES)):
+        if not setup.checkpoint and (
+            setup.saved or setup.mxfp4 or contender == "unsloth" or (setup.nf4 and contender not in RECIPES)
+        ):
             setup._save()
         if setup.cap_gb:
             bench.cap_memory(setup.cap_gb)
@@ -65,7 +71,10 @@ class Setup:
 
     def _save(self) -> None:
         start, self.checkpoint = bench.age(), str(bench.scratch / "model")
-        self.random_model().save_pretrained(self.checkpoint)
+        if self.mxfp4:
+            save_in_mxfp4(self.random_model("meta"), Path(self.checkpoint))
+        else:
+            self.random_model().save_pretrained(self.checkpoint)
         tokenizer().save_pretrained(self.checkpoint)
         bench.forget_memory()
         self.saving_s = bench.age() - start
@@ -93,6 +102,30 @@ class Setup:
         figures = bench.measure(loop, self.warm, self.timed, self.profiled)
         peak = {"Peak GiB": f"{bench.peak_bytes() / 2**30:.1f}"} if bench.ON_GPU else {}
         return figures | peak | {"First step s": round(figures["_first_step"] - self.saving_s)}
+
+
+def save_in_mxfp4(model: Any, folder: Path) -> None:
+    """Random weights for a model on the meta device. Those of one shape are the same, so that the host holds few."""
+
+    @cache
+    def drawn(shape: tuple[int, ...], low: int = 0, high: int = 0) -> torch.Tensor:
+        if high:
+            return torch.randint(low, high, shape, dtype=torch.uint8, device=bench.DEVICE).cpu()
+        return torch.empty(shape, dtype=bench.DTYPE, device=bench.DEVICE).normal_(len(shape) == 1, 0.02).cpu()
+
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(folder)
+    tensors = {}
+    for name, weight in model.state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            blocks = (len(weight), weight.shape[2], weight.shape[1] // 32)
+            tensors |= {f"{name}_blocks": drawn((*blocks, 16), 0, 256), f"{name}_scales": drawn(blocks, 119, 121)}
+        else:
+            tensors[name] = drawn(weight.shape)
+    for name, tensor in tensors.items():
+        save_file({name: tensor}, folder / f"{name}.safetensors")
+    index = {"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in tensors}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 @cache

@@ -20,7 +20,7 @@ from benchmarks.cases import CASES  # noqa: E402
 
 ROWS = [
     "step/*/floor", "step/llama-1b/areno,areno-streams,patch", "step/qwen3-30b-a3b,gemma4-e4b/areno",
-    "all-weights/*/floor,areno", "4-bit/*-2k/patch", "capped/*-10gb", "short-rows/smollm2-135m/areno,trl",
+    "all-weights/*/floor,areno", "4-bit/*-2k/patch", "capped/*-10gb,*-16gb", "short-rows/smollm2-135m/areno,trl",
     "dpo/llama-1b/areno", "grpo/*/areno", "curve/mamba2-370m", "attention/*-d512", "ssd/4x*/areno-packed",
     "mhc/c4096/areno,compile", "activations/silu_and_mul", "data/50k",
 ]  # fmt: skip

@@ -52,13 +52,13 @@ class Weights:
         """For a weight that is not stored, the stored one that it is tied to."""
         self.missing = [name for name in absent if name not in self.tied]
 
-    def read(self, name: str) -> Tensor:
-        """Floats come in float32."""
+    def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Floats come in `dtype`."""
         name = self.tied.get(name, name)
         group = self.group_of[name]
-        stored = self.tensors.read(group.stored)
+        stored = self.tensors.read(group.stored, dtype)
         found = group.convert(stored)[name] if group.convert else stored[group.stored[0]]
-        return found.float() if found.is_floating_point() else found
+        return found.to(dtype) if found.is_floating_point() else found
 
     def as_stored(self, group: Group, read: Read) -> dict[str, Tensor]:
         """New values for a group's weights, under the stored names and in the stored shapes.
