@@ -35,9 +35,10 @@ def write_companions(
     before = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     with _editing(folder / "config.json") as stored:
         _apply(stored, before.to_dict(), config.to_dict())
-        stored.setdefault("torch_dtype" if "torch_dtype" in stored else "dtype", None)
+        name = str(dtype).removeprefix("torch.")
+        stored["torch_dtype" if "torch_dtype" in stored else "dtype"] = name
         for section in [stored, *(value for key, value in stored.items() if key in before.sub_configs and value)]:
-            section |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in section}
+            section |= {key: name for key in ("dtype", "torch_dtype") if section.get(key)}
             if section.get("output_router_logits"):  # it is for training, and `generate` fails with it on
                 section["output_router_logits"] = False
             if not keeps_quantized:

@@ -73,9 +73,10 @@ class Weights:
         def cut(flat: Tensor) -> dict[str, Tensor]:
             return {name: piece.view(shapes[name]) for name, piece in zip(shapes, flat.split(sizes), strict=True)}
 
-        values = torch.full([sum(sizes)], torch.nan)
-        index = torch.int32 if len(values) < 2**31 else torch.int64
-        for name, places in group.convert(cut(torch.arange(len(values), dtype=index))).items():
+        count = sum(sizes)
+        origins = group.convert(cut(torch.arange(count, dtype=torch.int32 if count < 2**31 else torch.int64)))
+        values = torch.full([count], torch.nan)
+        for name, places in origins.items():
             pieces = (x.flatten().split(_SCATTERED_AT_ONCE) for x in (places, read(name)))
             for where, piece in zip(*pieces, strict=True):
                 values[where] = piece.float()
