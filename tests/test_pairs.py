@@ -34,6 +34,7 @@ METHODS = {
     "sft": [],
     "dpo": ["method=dpo"],
     "kto": ["method=kto", "data.train=judged.jsonl", "data.eval=judged.jsonl"],
+    "distill": ["method=distill", "distill={teacher: teacher, max_new_tokens: 2, on_policy: true}"],
     "grpo": ["method=grpo", "grpo={rewards: 'reward.py:letters', group_size: 2, max_new_tokens: 2, kl: 0.1}"],
 }
 SWITCHES = {
@@ -72,6 +73,7 @@ REFUSED = [
     *({"model.quantize": kind, "lora": False} for kind in ("nf4", "fp8")),
     *({"model.quantize": kind, "train.parallel": "fsdp"} for kind in ("nf4", "fp8")),
     {"model.quantize": "fp8", "lora.dora": True},
+    {"method": "distill", "model.added_tokens": "<new>"},
     {"lora.experts": True, "lora.dora": True},
     {"lora.experts": True, "lora.dropout": 0.1},
     *({"lora.experts": True, "model.name": name} for name in ("llama", "qwen3")),
@@ -118,6 +120,12 @@ def covering_cases(seed):
         yield best
 
 
+TIED = PLAIN | {"model.name": "qwen3", "model.added_tokens": "<new>"}
+CASES = list(covering_cases(int(os.environ.get("ARENO_TEST_SEED", 0))))
+# Whether a head is tied decides how its rows are trained, so these go beyond pairs.
+CASES += [TIED | {"lora.targets": targets} for targets in ("lm_head", "embed_tokens", "lm_head,embed_tokens")]
+
+
 def overrides(case):
     named = (
         PLAIN
@@ -155,6 +163,7 @@ def folder(tmp_path_factory):
     train = {"steps": 2, "batch_size": 4, "lr": 0.02, "warmup": 0, "save_every": 1, "samples": 0}
     recipe = {"data": {"train": "rows.jsonl", "eval": "rows.jsonl"}, "lora": {"rank": 4}, "train": train}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    tiny.model_folder(folder / "teacher", num_hidden_layers=1, initializer_range=0.2)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         for family, settings in FAMILIES.items():
@@ -183,7 +192,7 @@ def test_a_pair_that_cannot_work_is_refused_at_once(folder, tmp_path, case):
     assert not (tmp_path / "run" / "run.json").exists()
 
 
-@pytest.mark.parametrize("case", list(covering_cases(int(os.environ.get("ARENO_TEST_SEED", 0)))), ids=name_of)
+@pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_check_train_resume_eval_and_export_agree(folder, tmp_path, monkeypatch, case):
     run, arguments = tmp_path / "run", ["recipe.yaml", *overrides(case), f"output={tmp_path}/run"]
     counted = re.search(r"([\d,]+) trainable parameters", succeed("check", *arguments))[1]

@@ -25,9 +25,11 @@ def write_adapter(saved: SavedModel, folder: Path) -> float:
         write_generation(folder, base.source, base.config, saved.encoder)
         check_tokenizer(saved, folder)
 
-        load_adapter(tuned.model, saved.run.final)
+        with tuned.tied() as model:
+            load_adapter(model, saved.run.final)
         try:
-            load_strictly(reloaded.model, folder)
+            with reloaded.tied() as model:
+                load_strictly(model, folder)
         except ValueError as error:
             raise ExportError(str(error)) from error
         return require_close(reloaded.logits(ids), tuned.logits(ids), "saving and loading")

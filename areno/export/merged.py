@@ -67,7 +67,8 @@ def _merged(saved: SavedModel, ids: list[int], scratch: Path) -> Iterator[tuple[
         return
     with base_of(saved, scratch) as base:
         tuned = base.streamed()
-        load_adapter(tuned.model, saved.run.final)
+        with tuned.tied() as model:
+            load_adapter(model, saved.run.final)
         trained, adapted = tuned.logits(ids), tuned.adapted()
         merged = _untied(base.with_values(adapted, lambda name: tuned.merged(name, adapted[name])), tuned)
         require_close(merged.streamed().logits(ids), trained, "merging the adapter")

@@ -1,7 +1,7 @@
 """A model of any size, run in float32 on the CPU. A layer holds its weights only while it is called."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import lru_cache
 from typing import Any
@@ -40,6 +40,18 @@ class Streamed:
             owner, _, attribute = name.rpartition(".")
             setattr(self.model.get_submodule(owner), attribute, value)
         self._merged_layer = lru_cache(1)(self._merge)
+
+    @contextmanager
+    def tied(self) -> Iterator[Any]:
+        """The model to load an adapter into. PEFT looks for the tie between the head and the embeddings as it loads."""
+        head = self.model.get_output_embeddings()
+        own = head.weight
+        if getattr(self.model.config.get_text_config(), "tie_word_embeddings", False):
+            head.weight = self.model.get_input_embeddings().weight
+        try:
+            yield self.model
+        finally:
+            head.weight = own
 
     @torch.no_grad()
     def logits(self, ids: list[int]) -> Tensor:
@@ -83,13 +95,7 @@ class Streamed:
         for weight in self._names.keys() & layer.parameters():
             value = self._read(self._names[weight]) if weight in self._absent else weight.clone()
             copies[id(weight)] = nn.Parameter(value, requires_grad=False)
-        copy = deepcopy(layer, copies)
-        if hasattr(copy, "unload_and_optionally_merge_module"):
-            return copy.unload_and_optionally_merge_module(
-                merge=True, safe_merge=False, adapter_names=None
-            ).state_dict()
-        copy.merge()
-        return copy.get_base_layer().state_dict()
+        return _folded(deepcopy(layer, copies)).state_dict()
 
     def _load(self, weights: Iterable[Tensor]) -> None:
         for weight in self._absent.intersection(weights):
@@ -103,6 +109,16 @@ class Streamed:
         if (value := self._read(name)).shape != like.shape:
             raise ExportError(f"{name} has the shape {list(value.shape)}, and the config gives it {list(like.shape)}")
         return value
+
+
+def _folded(layer: Any) -> Any:
+    """The plain layer, with its adapter in its weights. On a tied head, an adapter may lie over added tokens' rows."""
+    if isinstance(inner := getattr(layer, "base_layer", None), AuxiliaryTrainingWrapper):
+        layer.base_layer = _folded(inner)
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    layer.merge()
+    return layer.get_base_layer()
 
 
 def _placeholder(like: Tensor) -> Tensor:
