@@ -21,12 +21,13 @@ from areno.models.load import stop_router_loss
 class Streamed:
     """`model` is in the published class, and PEFT can adapt it. None of its weights is tied to another."""
 
-    def __init__(self, config: Any, read: Read, trust_remote_code: bool) -> None:
+    def __init__(self, config: Any, read: Read, trust_remote_code: bool, whole: bool = False) -> None:
         with init_empty_weights(include_buffers=False):  # some buffers, such as rotary frequencies, are never stored
             options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
             self.model = auto_class(config).from_config(deepcopy(config), **options).eval()
         stop_router_loss(self.model)
-        self._read, self._layers = read, list(_layers(self.model, config.get_text_config().vocab_size))
+        self._read = read
+        self._layers = [] if whole else list(_layers(self.model, config.get_text_config().vocab_size))
         self._names: dict[Tensor, str] = {}
         self._absent: set[Tensor] = set()
         inside = tuple(f"{path}." for path in self._layers)

@@ -37,6 +37,8 @@ class Edited:
     changed: frozenset[str]
     read: Read
     """Gives any weight, changed or not."""
+    whole: bool = False
+    """Whether running it has to hold all weights at once."""
 
     @classmethod
     def open(cls, source: Model, config: Any) -> "Edited":
@@ -48,7 +50,7 @@ class Edited:
         return replace(self, changed=self.changed | new, read=lambda name: (read if name in new else old)(name))
 
     def streamed(self) -> Streamed:
-        return Streamed(self.config, self.read, self.source.trust_remote_code)
+        return Streamed(self.config, self.read, self.source.trust_remote_code, self.whole)
 
 
 @contextmanager
@@ -57,8 +59,8 @@ def base_of(saved: SavedModel, scratch: Path) -> Iterator[Edited]:
     assert saved.run
     record, tokenizer = saved.run.record, saved.encoder.tokenizer
     start = PeftConfig.from_pretrained(str(saved.run.final)).init_lora_weights
-    if isinstance(start, str) and start not in ("gaussian", "eva", "orthogonal"):
-        raise InputError(f"a {start} adapter also changes its base model. Have PEFT convert it to a plain LoRA first")
+    # Loading a PiSSA, OLoRA or LoftQ adapter takes its starting values out of the base weights, and so needs them all.
+    whole = isinstance(start, str) and start not in ("gaussian", "eva", "orthogonal")
     source = pinned(saved.recipe.model, record["model_revision"])
     recipe = saved.recipe.model_copy(update={"model": source.model_copy(update={"quantize": "none"})})
 
@@ -73,7 +75,7 @@ def base_of(saved: SavedModel, scratch: Path) -> Iterator[Edited]:
         if missing := base.weights.missing:
             state = {name: tensor for name, tensor in drawn().state_dict().items() if name in missing}
             base = base.with_values(missing, lambda name: state[name].clone())
-        base = _with_added_rows(base)
+        base = replace(_with_added_rows(base), whole=whole)
         rounding, unrounded = rounding_of(saved.recipe, base.config, getattr(torch, record["dtype"])), base.read
         yield base.with_values(rounding, lambda name: rounding[name](unrounded(name)))
 

@@ -235,6 +235,17 @@ def test_what_the_release_trained_without_its_tower_exports_under_the_published_
         assert error(logits(adapted), trained) < 1e-4
 
 
+def test_an_adapter_that_also_changes_its_base_model_exports(tmp_path):
+    source = publish(tmp_path / "model", "llama")
+    settings = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights="pissa", task_type="CAUSAL_LM")
+    get_peft_model(load(source), settings).save_pretrained(tmp_path / "pissa")
+    run = train(tmp_path, model={"adapter": str(tmp_path / "pissa")})
+    trained = logits(areno.load(run, device="cpu"))
+    assert error(logits(load(export(run))), trained) < 1e-4
+    adapted = PeftModel.from_pretrained(load(source), export(run, "--format", "adapter", to="adapter"))
+    assert error(logits(adapted), trained) < 1e-4
+
+
 @pytest.mark.parametrize("form", ["merged", "adapter"])
 def test_a_wrappers_card_loads_the_published_class(tmp_path, monkeypatch, form):
     edit(publish(tmp_path / "model", "qwen3_5") / "config.json", dtype="float32")
