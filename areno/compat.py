@@ -6,9 +6,9 @@ of it. ruff refuses a private attribute anywhere else. The ops import this modul
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -234,3 +234,16 @@ def keep_four_bit_trainable(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+@contextmanager
+def dense_deepstack(stack: nn.Module) -> Iterator[None]:
+    """Qwen3-VL's language model takes its deeper image features as [B, T, width], with zeros at the tokens of text.
+
+    Its own method indexes by a mask, for which the host has to wait.
+    """
+    vars(stack)["_deepstack_process"] = lambda hidden, mask, features: hidden + features.to(hidden.dtype)
+    try:
+        yield
+    finally:
+        del vars(stack)["_deepstack_process"]

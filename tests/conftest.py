@@ -17,7 +17,7 @@ sys.modules.setdefault("mamba_ssm", None)  # the truth to test against is transf
 settings.register_profile("areno", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("areno")
 
-FOLDER_MARKERS = {"ops": "newest_triton", "models": "newest_transformers", "export": "newest_transformers"}
+FOLDER_MARKERS = {"ops": "newest_triton"} | dict.fromkeys(["models", "export", "images"], "newest_transformers")
 """CI runs the marked tests a second time, on the newest release of that library. A single test joins by its marker."""
 
 

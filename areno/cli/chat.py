@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,13 +25,18 @@ def chat(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Longest answer.")] = 512,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     base: Base = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="An image for the first question. Repeat it for several.")
+    ] = None,
 ) -> None:
     """Talk to a tuned model."""
     from areno.inference.chat import Chat
     from areno.trainer.reopen import saved_model
 
     with saved_model(run, base) as saved:
-        conversation = Chat(saved, system=system, temperature=temperature, max_new_tokens=max_new_tokens)
+        conversation = Chat(
+            saved, system=system, temperature=temperature, max_new_tokens=max_new_tokens, images=image or ()
+        )
     seeds = random.Random(seed)
 
     def answer(text: str) -> None:

@@ -2,6 +2,7 @@
 
 readers/      a file's rows, as records; rows in memory, as a file
 sample        a record in any layout, in one form (layouts, messages)
+images/       the images in its messages, as the model's processor sees them
 encoder       its ids and loss mask, by the model's own template (chat/, control, pieces)
 outcomes      the rows that a method trains on
 cache, store  those rows on disk

@@ -49,6 +49,10 @@ class Dataset:
         return int(self.column("longest").max(initial=0))
 
     @property
+    def has_images(self) -> bool:
+        return bool(self.column("images").any())
+
+    @property
     def added_targets(self) -> list[int]:
         """The tokenizer's added tokens, such as the end of a turn, that the sources train."""
         return sorted({token for store in self.stores for token in store.index["added_targets"]})

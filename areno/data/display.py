@@ -1,12 +1,14 @@
 """A data summary and encoded rows, for people to read."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
+from areno.data.images.image import with_names
 from areno.data.rows import TokenSequence
 from areno.notices import printable
 
@@ -18,9 +20,10 @@ _SPAN_CHARACTERS = 600
 
 def highlighted(sequence: TokenSequence, tokenizer: Any) -> Text:
     """The decoded tokens, the trained ones in colour and in brackets. A long span loses its middle."""
-    shown = Text()
-    for trained, pairs in groupby(zip(sequence.ids.tolist(), sequence.trained, strict=True), key=lambda pair: pair[1]):
-        text = printable(tokenizer.decode([token for token, _ in pairs], clean_up_tokenization_spaces=False))
+    shown, decode, end = Text(), partial(tokenizer.decode, clean_up_tokenization_spaces=False), 0
+    for trained, tokens in groupby(sequence.trained):
+        span = sequence[end : (end := end + len(list(tokens)))]
+        text = printable(with_names(span.ids.tolist(), span.images, decode))
         if len(text) > _SPAN_CHARACTERS:
             text = f"{text[: _SPAN_CHARACTERS // 2]} [...] {text[-_SPAN_CHARACTERS // 2 :]}"
         shown.append(f"{OPEN}{text}{CLOSE}" if trained else text, "green" if trained else "dim")
@@ -52,6 +55,8 @@ def describe(part: dict[str, Any]) -> Iterator[str]:
     yield from describe_changes(part)
     trained = f", {part['trained_tokens']:,} trained ({part['trained_tokens'] / part['tokens']:.0%})"
     yield f"{part['tokens']:,} tokens{trained if part['trained_tokens'] else ''}; {part['duplicates']:,} duplicate rows"
+    if images := part.get("images"):
+        yield f"{images['count']:,} images, which take {images['tokens']:,} of those tokens"
     yield f"lengths, up to {part['longest']:,} tokens:"
     most = max(bin_["rows"] for bin_ in part["histogram"])
     for bin_ in part["histogram"]:

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from areno.data.dataset import Dataset
+from areno.data.images.image import Image
 from areno.data.preparation import Prepared
 from areno.errors import InputError
 
@@ -23,7 +24,13 @@ def dump_rows(data: Prepared, path: Path) -> int:
                     for prefix, own in zip(("", "rejected_"), sequences, strict=False):
                         entry[f"{prefix}input_ids"] = own.ids.tolist() if own else []
                         entry[f"{prefix}labels"] = own.labels.tolist() if own else []
+                        if own and own.images:
+                            entry[f"{prefix}images"] = list(map(_described, own.images))
                     file.write(json.dumps(entry | about) + "\n")
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}.") from None
     return len(rows)
+
+
+def _described(image: Image) -> dict[str, object]:
+    return {"name": image.name, "size": image.size, "start": image.start, "tokens": image.token_count}

@@ -18,6 +18,8 @@ from areno.data.chat.reasoning import PLAIN_TAGS
 from areno.data.chat.template import Setting, Template, Tools
 from areno.data.chat.turns import Turns
 from areno.data.control import ControlTokens, any_of, check_characters
+from areno.data.images.attachments import attachments
+from areno.data.images.image import Image, placed
 from areno.data.messages import Message
 from areno.data.pieces import WINDOW, Ids, Pieces, starts_with
 from areno.data.rows import TokenSequence
@@ -60,6 +62,8 @@ class Text:
     """A sequence with more tokens may be left without its end, and without the turns after it."""
     modes: Counter[bool] = field(default_factory=Counter)
     """Once it is encoded: how many of its turns are trained with thinking on, and off."""
+    images: list[Image] = field(default_factory=list)
+    """Those of the whole conversation, in their order."""
 
     def __post_init__(self) -> None:
         self.first: list[str] = []
@@ -126,7 +130,8 @@ class Encoder:
     def render_prompt(self, messages: list[Message], tools: Tools = None, variables: dict | None = None) -> Text:
         messages, setting, notes = self._fit(messages, tools, variables)
         setting, thinking = self._in_mode(setting, None)
-        return Text(iter([Turn(self.template.render(messages, setting, ask=True), thinking=thinking)]), notes, setting)
+        turn = Turn(self.template.render(messages, setting, ask=True), thinking=thinking)
+        return Text(iter([turn]), notes, setting, images=self._images(messages))
 
     def render_conversation(
         self,
@@ -173,7 +178,8 @@ class Encoder:
                 before = before_question(start, len(messages), own)
                 yield Turn(self.template.render(messages, own), before_question=before, is_end=is_end)
 
-        return Text(turns(), notes, setting, self.template.render(messages, setting) if self.for_old_run else None)
+        at_once = self.template.render(messages, setting) if self.for_old_run else None
+        return Text(turns(), notes, setting, at_once, images=self._images(messages))
 
     def reasons(self, message: Message) -> bool:
         return "reasoning_content" in self.template.with_reasoning_apart(message)
@@ -214,6 +220,14 @@ class Encoder:
             notes.add("special tokens spelt in a message, kept as text")
         return hidden[0], setting, notes
 
+    def _images(self, messages: list[Message]) -> list[Image]:
+        shown = attachments(messages)
+        for image, placeholder in ((own.image, own.placeholder) for own in shown[:1] if own.image):
+            for spelling in (placeholder, self.tokenizer.convert_ids_to_tokens(image.token)):
+                if not self._control.pattern.fullmatch(spelling or ""):  # a message could otherwise spell it
+                    raise InputError(f"the tokenizer lacks the special token {spelling}, which stands for an image.")
+        return [own.image for own in shown if own.image]
+
     def _in_mode(self, setting: Setting, reasons: bool | None) -> tuple[Setting, bool | None]:
         """The row's own variable decides, then the recipe's, then whether the answer has reasoning."""
         if not (switch := self.template.switch):
@@ -247,7 +261,15 @@ def _sequences(text: Text, pieces: Pieces) -> list[TokenSequence]:
             text.modes[turn.thinking] += 1
     if text.at_once and (sequences[1:] or not starts_with(sequences[0].ids, pieces.ids(text.at_once, text.most))):
         text.notes.add(CORRECTED)
-    return sequences
+    return [_with_images(sequence, text.images) for sequence in sequences] if text.images else sequences
+
+
+def _with_images(sequence: TokenSequence, images: list[Image]) -> TokenSequence:
+    """No model writes an image's tokens, so they are not trained even where prompts are."""
+    found = placed(images, sequence.ids)
+    for image in found:
+        sequence.trained[image.start : image.end] = False
+    return replace(sequence, images=found)
 
 
 def _shared_length(one: Ids, other: Ids) -> int:

@@ -7,6 +7,7 @@ import warnings
 from functools import lru_cache
 from typing import Any
 
+from areno.data.images.attachments import IMAGE_PARTS, Attachment, named_in
 from areno.data.readers.json import decode
 from areno.data.readers.record import MAX_MESSAGES
 from areno.data.readers.shapes import is_message
@@ -14,7 +15,7 @@ from areno.errors import InputError
 from areno.textfile import plain_name
 
 Message = dict[str, Any]
-"""`role` and `content`; maybe `tool_calls`, `reasoning_content`, `weight`, and what else the row had."""
+"""`role` and `content`; maybe `tool_calls`, `reasoning_content`, `weight`, `images`, and what else the row had."""
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -126,7 +127,12 @@ def _message(item: Any) -> Message:
         message["reasoning_content"] = reasoning
     if "weight" in message:
         message["weight"] = _weight(message["weight"])
-    return message | {"role": role, "content": _content(message.get("content"))}
+    text, images = _content(message.get("content"))
+    if images := [Attachment(0, given) for given in as_images(message.pop("images", None))] + images:  # as Ollama's
+        if role not in ("user", "tool"):
+            raise InputError("it has an image, which only a user's message or a tool's result can have.")
+        message["images"] = images
+    return message | {"role": role, "content": text}
 
 
 def _weight(value: Any) -> int:
@@ -137,14 +143,25 @@ def _weight(value: Any) -> int:
     raise InputError(f"its weight is {value!r}. Use 1 to train on the message, and 0 not to.")
 
 
-def _content(value: Any) -> str:
-    """Joins OpenAI's content parts."""
+def _content(value: Any) -> tuple[str, list[Attachment]]:
+    """Joins OpenAI's content parts, and notes where the images stand among them."""
     if not isinstance(value, list) or not any(isinstance(part, dict) and "type" in part for part in value):
-        return as_text(value)
+        return as_text(value), []
+    text, images = "", []
     for part in value:
-        if isinstance(part, dict) and part.get("text") is None:
-            raise InputError(f"it has a part of type {part.get('type')!r}, and only text can be trained on.")
-    return "".join(as_text(part["text"] if isinstance(part, dict) else part) for part in value)
+        if isinstance(part, dict) and part.get("type") in IMAGE_PARTS:
+            images.append(Attachment(len(text), named_in(part)))
+        elif isinstance(part, dict) and part.get("text") is None:
+            raise InputError(f"it has a part of type {part.get('type')!r}, and only text and images can be trained on.")
+        else:
+            text += as_text(part["text"] if isinstance(part, dict) else part)
+    return text, images
+
+
+def as_images(value: Any) -> list[Any]:
+    """Those of a cell, which has one or a list of them."""
+    listed = value if isinstance(value := unpack(value), list) else [value]
+    return [own for own in listed if not is_absent(own) and not (isinstance(own, str) and not own.strip())]
 
 
 def _tool_call(call: Any) -> dict[str, Any]:

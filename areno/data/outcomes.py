@@ -9,6 +9,8 @@ import numpy as np
 
 from areno.data.chat.template import Setting
 from areno.data.encoder import Encoder, Text
+from areno.data.images.attachments import attachments
+from areno.data.images.image import Image
 from areno.data.readers.record import located
 from areno.data.rows import Row, TokenSequence
 from areno.data.sample import Sample
@@ -18,6 +20,7 @@ from areno.recipe.methods import RowForm
 SEVERAL_SEQUENCES = "trained as several sequences, because a later prompt shows an answer otherwise than it was written"
 
 _BATCH_CHARACTERS = 500_000
+_IMAGE_BYTES_PER_CHARACTER = 50
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,14 @@ class Outcome:
     """The tokenizer's added tokens among those that it trains."""
 
     @property
+    def images(self) -> list[Image]:
+        return [own.image for own in attachments(self.sample.messages + self.sample.rejected) if own.image]
+
+    @property
     def topic(self) -> str:
-        """The first question. Rows that share it stay on one side of a held-out split."""
+        """The first image, or else the first question. Rows that share it stay on one side of a held-out split."""
+        if images := self.images:
+            return images[0].digest
         return next((message["content"] for message in self.sample.messages if message["role"] == "user"), "")
 
 
@@ -63,6 +72,8 @@ def encode_samples(samples: Iterable[Sample], encoder: Encoder, rules: RowRules)
 
 
 def _overlong(sample: Sample, rules: RowRules) -> str:
+    if rules.overlong == "split" and attachments(sample.messages):
+        return "drop"  # a later piece would answer without the image
     return rules.overlong if rules.overlong != "auto" else "drop" if sample.text is None else "split"
 
 
@@ -79,6 +90,7 @@ def _rendered_batches(
         outcome.notes.update(sample.record.notes)
         batch.append((outcome, texts))
         size += 100 + sum(text.size for text in texts) + (len(sample.tokens[0]) if sample.tokens else 0)
+        size += sum(len(image.source) for image in outcome.images) // _IMAGE_BYTES_PER_CHARACTER
         if size > _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -91,7 +103,7 @@ def _flaw(sample: Sample, form: RowForm) -> str | None:
         return None
     if sample.text is not None:
         return None if sample.text.strip() else "empty text"
-    if not any(message["content"].strip() for message in sample.messages if message["role"] != "assistant"):
+    if not any(own["content"].strip() or "images" in own for own in sample.messages if own["role"] != "assistant"):
         return "empty prompt"
     for kind in form.sequences if form.has_answers else ():
         messages = sample.rejected if kind == "rejected" else sample.messages
@@ -168,7 +180,7 @@ def _make_rows(outcome: Outcome, sides: list[list[TokenSequence]], rules: RowRul
 
 
 def _same_ids(one: list[TokenSequence], other: list[TokenSequence]) -> bool:
-    return [own.ids.tobytes() for own in one] == [own.ids.tobytes() for own in other]
+    return [(own.ids.tobytes(), own.images) for own in one] == [(own.ids.tobytes(), own.images) for own in other]
 
 
 def _add_facts(outcome: Outcome, texts: list[Text], encoder: Encoder) -> None:

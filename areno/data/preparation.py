@@ -12,6 +12,7 @@ from areno.data.cache import open_store, prune_cache
 from areno.data.dataset import Dataset
 from areno.data.display import describe_changes, describe_source
 from areno.data.encoder import Encoder
+from areno.data.images.processor import Processor
 from areno.data.outcomes import RowRules
 from areno.data.prompting import Summary, encoder_for, summarize_template, thinking_mode
 from areno.data.readers import check_files
@@ -33,6 +34,10 @@ class Prepared:
     """Of both data sets' tokens, masks and order. It does not depend on where or in what form the files are kept."""
     encoder: Encoder
 
+    @property
+    def has_images(self) -> bool:
+        return any(part.has_images for part in (self.train, self.eval) if part)
+
 
 def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Summary | None = None) -> Prepared:
     """Reads, encodes and splits the recipe's data. Unless `quiet`, logs what was read, dropped and changed.
@@ -45,9 +50,11 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Sum
         check_files(source)  # a missing file is told now, not after the others are encoded
     encoder = encoder_for(recipe, tokenizer, earlier)
     rules = RowRules(method_of(recipe).rows, data.train_on, _max_length(data, tokenizer), data.overlong)
+    processor = Processor(recipe.model)
 
     def load(sources: list[Source]) -> Dataset:
-        return Dataset([_filled(open_store(source, recipe, encoder, rules), rules.max_length) for source in sources])
+        stores = (open_store(source, recipe, encoder, rules, processor) for source in sources)
+        return _suited(Dataset([_filled(store, rules.max_length) for store in stores]), recipe)
 
     train, held_out = load(data.train), None
     if eval_sources:
@@ -83,8 +90,21 @@ def _filled(store: Store, max_length: int) -> Store:
         f"{reason}: {tally['count']:,}, first at {tally['first'][0]}" for reason, tally in dropped.items()
     )
     too_long = any(str(max_length) in reason for reason in dropped)
-    remedy = "Raise `data.max_length`." if too_long else "Check the columns."
+    or_else = ", or lower `data.max_pixels`" if store.index["image_setup"] else ""
+    remedy = f"Raise `data.max_length`{or_else}." if too_long else "Check the columns."
     raise InputError(f"{name}: no row is left to learn from ({reasons}). {remedy}")
+
+
+def _suited(rows: Dataset, recipe: Recipe) -> Dataset:
+    """Refuses images under the settings that cannot honour them."""
+    settings = {
+        f"method: {recipe.method_name}": not method_of(recipe).takes_images,
+        "train.parallel: fsdp": recipe.train.parallel == "fsdp",
+    }
+    if rows.has_images and (setting := next((name for name, is_set in settings.items() if is_set), None)):
+        row = rows[int(np.flatnonzero(rows.column("images")[:, 0])[0])]
+        raise InputError(f"{row.where}: the row has an image, and `{setting}` trains on text only.")
+    return rows
 
 
 def _hold_out(dataset: Dataset, fraction: float, random: np.random.Generator) -> NDArray[np.bool_]:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from areno.data.images.image import Image
+
 IGNORED = -100
 """The label of a token that is not trained, as transformers spells it."""
 
@@ -19,12 +21,22 @@ class TokenSequence:
     trained: NDArray[np.bool_]
     side: int = 0
     """1 in the rejected conversation of a pair, and in one that is labelled bad."""
+    images: tuple[Image, ...] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> "TokenSequence":
-        return TokenSequence(self.ids[part], self.trained[part], self.side)
+        """It ends before an image that it would otherwise cut in two."""
+        start, end, _ = part.indices(len(self))
+        end = next((image.start for image in self.images if image.start < end < image.end), end)
+        images = tuple(image.moved(-start) for image in self.images if start <= image.start < end)
+        return TokenSequence(self.ids[start:end], self.trained[start:end], self.side, images)
+
+    def __add__(self, other: "TokenSequence") -> "TokenSequence":
+        ids, trained = np.concatenate([self.ids, other.ids]), np.concatenate([self.trained, other.trained])
+        images = self.images + tuple(image.moved(len(self)) for image in other.images)
+        return TokenSequence(ids, trained, self.side, images)
 
     @property
     def target_count(self) -> int:
@@ -78,6 +90,10 @@ class Row:
     @property
     def target_count(self) -> int:
         return sum(sequence.target_count for sequence in self.sequences)
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for sequence in self.sequences for image in sequence.images]
 
     @property
     def where(self) -> str:

@@ -8,9 +8,11 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
+from areno.data.images.attachments import attachments, image_column, refuse_other_media, with_column, without_images
 from areno.data.layouts import Choices, count_known, find_layout, note_unused_labels
 from areno.data.messages import (
     Message,
+    as_images,
     as_messages,
     as_text,
     as_tools,
@@ -71,12 +73,17 @@ class Sample:
     def chat(self) -> dict[str, Any]:
         """See `Row.chat`."""
         answer = None if self.answer is None else self.messages[-1]
-        return {"prompt": self.prompt, "answer": answer, "tools": self.tools, "variables": self.variables}
+        return {
+            "prompt": without_images(self.prompt),
+            "answer": answer,
+            "tools": self.tools,
+            "variables": self.variables,
+        }
 
     @property
     def fields(self) -> dict[str, Any]:
         """The record's columns, also under their plain names and their parts' names, and `answer` in any case."""
-        values = self.record.values
+        values = _without_files(self.record.values) if attachments(self.messages) else self.record.values
         answer = {} if self.answer is None else {"answer": self.answer}
         parts = {part: values[column] for part, column in self.layout.items()}
         return answer | parts | {plain_name(column): value for column, value in values.items()} | values
@@ -91,7 +98,12 @@ def samples(recipe: Recipe, split: Literal["train", "eval"]) -> Iterator[Sample]
 
 def chosen_columns(source: Source, recipe: Recipe) -> Choices:
     columns = source.columns or recipe.data.columns
-    return tuple(columns.model_dump(exclude_none=True).items()) if columns else ()
+    return tuple(columns.model_dump(exclude_none=True, exclude={"image"}).items()) if columns else ()
+
+
+def chosen_images(source: Source, recipe: Recipe) -> str | Literal[False] | None:
+    columns = source.columns or recipe.data.columns
+    return columns.image if columns else None
 
 
 def is_classifier(recipe: Recipe) -> bool:
@@ -100,9 +112,11 @@ def is_classifier(recipe: Recipe) -> bool:
     return named and LABELLED in method_of(recipe).rows.layouts
 
 
-def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
+def read_samples(source: Source, recipe: Recipe, *, for_old_run: bool = False) -> Iterator[Sample]:
+    """areno 0.1.0 left columns of images and other media unused, and a run that it began goes on so."""
     chosen, method = chosen_columns(source, recipe), method_of(recipe)
-    unseen, previous, place = dict(chosen), None, 0
+    images = False if for_old_run else chosen_images(source, recipe)
+    unseen, previous, place = dict(chosen) | ({"image": images} if images else {}), None, 0
     for record in islice(read_source(source, partial(count_known, chosen)), source.limit):
         # A minified JSON file has all its rows on one line.
         place, previous = place + 1 if record[1:3] == previous else 1, record[1:3]
@@ -111,11 +125,40 @@ def read_samples(source: Source, recipe: Recipe) -> Iterator[Sample]:
         with located(f"{record.file}:{record.line}" + (f" (row {place} of the line)" if place > 1 else "")):
             layout = _layout(record.values, chosen, method)
             sample = _sample(note_unused_labels(record, layout, chosen) if method.rows.has_answers else record, layout)
+            if not chosen and images is None:
+                refuse_other_media(record.values)
+            spare = [column for column in record.values if column not in layout.values()]
+            _add_images(sample, None if images is False else image_column(spare, images))
         unseen = {part: name for part, name in unseen.items() if part not in sample.layout}
         yield sample
     if unseen and previous:
         part, name = unseen.popitem()
         raise InputError(f"{previous[0]}: `columns` takes the {part} from {name!r}, but no row has such a column.")
+
+
+def _add_images(sample: Sample, column: str | None) -> None:
+    images = as_images(sample.record.values[column]) if column else []
+    if column and images:
+        if not sample.messages:
+            raise InputError(
+                f"{column!r} has an image, which needs a question and an answer, but the row is plain text. "
+                "To train on the text alone, write `columns: {image: false}` under `data`."
+            )
+        sample.layout = sample.layout | {"image": column}
+        if not attachments(sample.messages) and any("<image>" in own["content"] for own in sample.messages):
+            note = "`<image>` in a message kept as text. The row's images open its first question"
+            sample.record = sample.record._replace(notes=(*sample.record.notes, note))
+    sample.messages = with_column(sample.messages, images)
+    sample.rejected = sample.rejected and with_column(sample.rejected, images)
+
+
+def _without_files(value: Any) -> Any:
+    """With None for the bytes of each image."""
+    if isinstance(value, dict):
+        return {key: _without_files(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_files, value))
+    return None if isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/")) else value
 
 
 def _layout(values: dict[str, Any], chosen: Choices, method: Method) -> dict[str, str]:

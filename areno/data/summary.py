@@ -24,10 +24,12 @@ def summarize(train: Dataset, held_out: Dataset | None) -> dict[str, Any]:
 
 def _describe(dataset: Dataset, stores: list[Store]) -> dict[str, Any]:
     once = Dataset(dataset.stores, np.unique(dataset.picks))  # a row that a weight repeats is no duplicate
+    images = dict(zip(("count", "tokens"), dataset.column("images").sum(0).tolist(), strict=True))
     return {
         "rows": len(dataset),
         "tokens": int(dataset.token_counts.sum()),
         "trained_tokens": int(dataset.target_counts.sum()),
+        **({"images": images} if images["count"] else {}),
         "longest": dataset.longest,
         "histogram": _histogram(dataset),
         "duplicates": len(once) - len(np.unique(once.column("digest"))),

@@ -13,6 +13,7 @@ from areno.engine import Needs
 from areno.errors import InputError
 from areno.models.precision import autocast
 from areno.models.saved import SavedModel
+from areno.models.vision.tower import tower_of
 from areno.objectives import dpo
 from areno.recipe import Method, Recipe, method_of
 from areno.recipe.from_python import FUNCTION
@@ -112,6 +113,8 @@ def _prepared(recipe: Recipe, saved: SavedModel) -> Prepared:
 def _logprobs(model: Any, saved: SavedModel, held_out: HeldOut) -> dict[str, Tensor]:
     """For each source, [rows, sides, 2]: an answer's log-probability and its tokens. A lone bad answer is left out."""
     learner = Learner(Scorer(model, saved.dtype, Needs()), saved.encoder.tokenizer, Devices(), MemoryPlan())
+    if any(row.images for rows in held_out.values() for row in rows):
+        learner.scorer.tower = tower_of(model)
     found = {}
     for source, rows in held_out.items():
         good = [row for row in rows if not row.is_rejected]

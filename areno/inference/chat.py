@@ -1,12 +1,15 @@
 """A conversation with a model, in the very tokens that training would have used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from areno.data import Encoder
+from areno.data.images.attachments import Attachment
+from areno.data.images.processor import Processor
 from areno.errors import InputError
 from areno.inference.generation import generate
 from areno.inference.questions import room
@@ -15,16 +18,28 @@ from areno.models.saved import SavedModel
 
 
 class Chat:
-    def __init__(self, saved: SavedModel, *, system: str | None, temperature: float, max_new_tokens: int) -> None:
+    def __init__(
+        self,
+        saved: SavedModel,
+        *,
+        system: str | None,
+        temperature: float,
+        max_new_tokens: int,
+        images: Sequence[Path] = (),
+    ) -> None:
+        """The `images` open the first question of each conversation."""
+        processor, most = Processor(saved.recipe.model), saved.recipe.data.max_pixels
+        self.images = [processor.shown(Attachment(0, str(path)), Path.cwd(), most) for path in images]
         self.model, self.encoder, self.dtype = saved.load(), saved.encoder, saved.dtype
         self.temperature, self.max_new_tokens = temperature, max_new_tokens
         self.opening = [{"role": "system", "content": system}] if system else []
-        self.history: list[dict[str, str]] = []
+        self.history: list[dict[str, Any]] = []
 
     def reply(self, text: str, show: Callable[[str], None], seed: int) -> bool:
         """Shows the answer piece by piece. Gives whether the model ended it, and not the length limit."""
-        turn = {"role": "user", "content": text}
-        prompt = self.encoder.prompt([*self.opening, *self.history, turn])
+        turn = {"role": "user", "content": text} | ({"images": self.images} if self.images and not self.history else {})
+        [[sequence]] = self.encoder.encode([self.encoder.render_prompt([*self.opening, *self.history, turn])])
+        prompt = sequence.ids.tolist()
         limit = min(self.max_new_tokens, room(self.model, [prompt]))
         if limit < 1:
             raise InputError(f"the conversation has {len(prompt):,} tokens, which fill the model's context")
@@ -36,6 +51,7 @@ class Chat:
                 max_new_tokens=limit,
                 temperature=self.temperature,
                 seeds=[seed],
+                images=[sequence.images],
                 streamer=_Streamer(self.encoder, show),
             )
         self.history += [turn, {"role": "assistant", "content": completion.text(self.encoder.tokenizer)}]

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from areno.data.images.image import Image
 from areno.engine.probe import evaluation_mode
 from areno.inference.replay import can_replay, replaying, static_cache
 from areno.layers.scaled_rope import rope_changes_by
+from areno.models.vision.inputs import prompted_with
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def generate(
     batch_size: int = 32,
     cuda_graphs: bool = True,
     streamer: Any = None,
+    images: Sequence[Sequence[Image]] = (),
 ) -> list[Completion]:
     """Completes each prompt: greedily at temperature 0, else by sampling from softmax(logits / temperature).
 
@@ -47,10 +50,11 @@ def generate(
     settings (top-k, penalties) are set aside. Each sample is decided by its entry of `seeds` (default: its index),
     whatever it is batched with, and torch's global generator is not touched.
     `batch_size` is halved until it fits the GPU's memory. A `streamer` of transformers' takes one prompt only.
+    `images` has those of each prompt, if any has one.
     """
     seeds = range(len(prompts)) if seeds is None else seeds
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    replay = cuda_graphs and can_replay(base)
+    replay = cuda_graphs and not any(images) and can_replay(base)
     config = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
 
     def complete(batch: list[int]) -> list[Completion]:
@@ -63,8 +67,12 @@ def generate(
         if replay:
             # The attention kernels want a mask whose rows are aligned.
             options["past_key_values"] = static_cache(base, -(-(width + max_new_tokens) // 16) * 16)
-        # Under FSDP, transformers would wait at each token for the other devices, which may have no prompts left.
-        ids = model.generate(input_ids=input_ids, streamer=streamer, synced_gpus=False, **options)[:, width:].tolist()
+        ends = {index: (row + 1) * width for row, index in enumerate(batch) if images}
+        shown = [image.moved(end - len(prompts[index])) for index, end in ends.items() for image in images[index]]
+        with prompted_with(base, input_ids, shown) as extras:
+            # Under FSDP, transformers would wait at each token for the other devices, which may have no prompts left.
+            output = model.generate(input_ids=input_ids, streamer=streamer, synced_gpus=False, **options, **extras)
+        ids = output[:, width:].tolist()
         logprobs = torch.cat(chooser.logprobs, dim=1).tolist()
         return [_cut_at_stop(*own, stop_ids) for own in zip(ids, logprobs, strict=True)]
 

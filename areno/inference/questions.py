@@ -1,10 +1,13 @@
 """Rows of the data as questions to put to a model, and its answers to a few of them for the report."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from areno.data import Encoder, Prepared, Row, prompt_and_answer
+from areno.data.images.image import Image, with_names
+from areno.data.images.pixels import thumbnail
 from areno.inference.generation import generate
 from areno.recipe import Recipe, method_of
 
@@ -19,6 +22,7 @@ class Question(NamedTuple):
     """The answer that the data gives."""
     length: int
     """How many tokens a right answer may take."""
+    images: tuple[Image, ...] = ()
 
 
 def questions(row: Row, encoder: Encoder, new_tokens: int) -> list[Question]:
@@ -31,10 +35,11 @@ def questions(row: Row, encoder: Encoder, new_tokens: int) -> list[Question]:
         prompt, answer = prompt_and_answer(sequence)
         while answer:
             end = next((place for place, token in enumerate(answer) if token in encoder.stop_ids), len(answer))
-            found.append(Question(prompt, _decode(encoder, answer[:end]), 2 * len(answer)))
-            prompt, answer = prompt_and_answer(sequence[: len(prompt)])
+            before = sequence[: len(prompt)]
+            found.append(Question(prompt, _decode(encoder, answer[:end]), 2 * len(answer), before.images))
+            prompt, answer = prompt_and_answer(before)
     reference = row.fields.get("answer")
-    return found[::-1] or [Question(prompt, None if reference is None else str(reference), new_tokens)]
+    return found[::-1] or [Question(prompt, None if reference is None else str(reference), new_tokens, sequence.images)]
 
 
 def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -> list[dict[str, Any]]:
@@ -46,12 +51,14 @@ def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -
     asked = [questions(row, encoder, new_tokens)[-1] for row in rows]
     asked = [own if own.ids else _opening(row, encoder) for own, row in zip(asked, rows, strict=True)]
     limit = min(max(own.length for own in asked), MOST_TOKENS, room(model, [own.ids for own in asked]))
+    prompts, images = [own.ids for own in asked], [own.images for own in asked]
     completions = generate(
-        model, [own.ids for own in asked], stop_ids=encoder.stop_ids, max_new_tokens=max(limit, 1), cuda_graphs=False
+        model, prompts, stop_ids=encoder.stop_ids, max_new_tokens=max(limit, 1), cuda_graphs=False, images=images
     )
     return [
         {
-            "prompt": _readable(own.ids, encoder),
+            "prompt": _readable(own, encoder),
+            **({"images": [thumbnail(image.content(), image.name) for image in own.images]} if own.images else {}),
             "reference": own.reference,
             "answer": completion.text(tokenizer) + " …" * completion.truncated,
         }
@@ -72,12 +79,12 @@ def _opening(row: Row, encoder: Encoder) -> Question:
     return Question(ids[:cut], _decode(encoder, ids[cut : 2 * cut]), cut)
 
 
-def _readable(ids: list[int], encoder: Encoder) -> str:
+def _readable(question: Question, encoder: Encoder) -> str:
     """The prompt without the frame that the chat template puts around every prompt."""
     head, _, tail = encoder.prompt_text([{"role": "user", "content": "PROMPT"}]).partition("PROMPT")
-    text = _decode(encoder, ids)
+    text = with_names(question.ids, question.images, partial(_decode, encoder))
     return text.removeprefix(head).removesuffix(tail) if text.startswith(head) else text
 
 
-def _decode(encoder: Encoder, ids: list[int]) -> str:
+def _decode(encoder: Encoder, ids: Sequence[int]) -> str:
     return encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -13,6 +13,7 @@ from areno import compat
 from areno.layers.linear import join, project
 from areno.layers.norm import epsilon, fusable_norm, weight_of
 from areno.layers.role import Role, has_cache, stock, too_wide
+from areno.layers.two_way import TwoWay
 from areno.ops.attention import LARGEST_HEAD, causal_attention
 from areno.ops.attention.documents import Documents
 from areno.ops.gated_norm import Norm, apply_gated_norm
@@ -132,7 +133,7 @@ class RotaryAttention(Attention):
 def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, documents: Documents | None,
     scaling: float | None = None, dropout: float = 0.0, sliding_window: int | None = None,
-    softcap: float | None = None, s_aux: Tensor | None = None, **_: Any,
+    softcap: float | None = None, s_aux: Tensor | None = None, two_way: TwoWay | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """An attention function as transformers spells them, on [batch, heads, length, dim]."""
     if softcap is not None and compat.attention_name(getattr(module.config, "original", module.config)) == "sdpa":
@@ -142,6 +143,8 @@ def attend(
     out = causal_attention(
         q, k, v, documents, scale=scale, window=sliding_window, softcap=softcap, sinks=s_aux, dropout=dropout
     )
+    if two_way is not None:
+        out = two_way.corrected(out, q, k, v, scale, sliding_window, dropout)
     return out.contiguous(), None
 
 

@@ -35,6 +35,7 @@ from areno.models.precision import chosen_dtype, default_device
 from areno.models.quantize import is_dequantized, nf4_config, quantize_fp8
 from areno.models.token_rows import check_rows_train, token_options
 from areno.models.untrained import untrained_tokens
+from areno.models.vision.tower import note_source
 from areno.recipe import Recipe
 from areno.recipe.schema import Model
 from areno.runs.folder import RunFolder
@@ -189,6 +190,7 @@ def _adapter_folder(adapter: str) -> Path:
 def _complete(model: Any, recipe: Recipe, source: str | None = None) -> None:
     """What has to wait for the adapters: residual streams, with their values from `source` if it has any, and FP8."""
     settings = recipe.model
+    note_source(model, settings)
     if settings.hyper_connections:
         added_streams.add_streams(model, settings.hyper_connections.streams)
     # A run's result has all the streams that the run had, and needs `model.adapter` no more.

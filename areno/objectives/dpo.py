@@ -21,6 +21,7 @@ from torch.nn.functional import logsigmoid
 
 from areno.data import Dataset, Prepared, Row
 from areno.data.batch import Batch
+from areno.data.images.image import digests
 from areno.engine import Scores
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import disable_dropout, sum_dtype
@@ -127,5 +128,5 @@ def _fingerprint(row: Row) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
     for sequence in row.sequences:
         digest.update(f"{sequence.side} {len(sequence)} ".encode())
-        digest.update(sequence.ids.tobytes() + sequence.trained.tobytes())
+        digest.update(sequence.ids.tobytes() + sequence.trained.tobytes() + digests(sequence.images))
     return digest.digest()

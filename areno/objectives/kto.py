@@ -11,15 +11,14 @@ the next row, but at least 0, and it has no gradient.
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from areno.data import Prepared, Row, TokenSequence
+from areno.data import Prepared, Row
 from areno.data.batch import Batch
 from areno.engine import Scores
 from areno.errors import InputError
@@ -96,7 +95,4 @@ class KTO(Objective):
     def _mismatch(self, asking: Row, answering: Row) -> Row:
         first, second = asking.sequences[0], answering.sequences[0]
         prompt, answer = first[: int(first.trained.argmax())], second[int(second.trained.argmax()) :]
-        joined = TokenSequence(
-            np.concatenate([prompt.ids, answer.ids]), np.concatenate([prompt.trained, answer.trained])
-        )
-        return Row((joined[: self._longest],), asking.file, asking.line)
+        return Row((replace(prompt + answer, side=0)[: self._longest],), asking.file, asking.line)

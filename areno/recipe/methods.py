@@ -97,6 +97,8 @@ class Method:
     """What those completions are scored by."""
     frozen_models: Sequence[Teacher] = ()
     """Those that its objective loads beside the one that trains. They count in the memory estimate."""
+    takes_images: bool = False
+    """Whether every pass that its objective makes gets the rows' images."""
     best: str = "eval_loss"
     """The metric that picks best/ by default."""
     purpose: str = ""
@@ -111,7 +113,12 @@ class Method:
 
 def sft(recipe: Recipe) -> Method:
     return Method(
-        name="sft", objective=_bundled("sft:SFT"), rows=EXAMPLES, splits_rows=True, purpose="learn from examples"
+        name="sft",
+        takes_images=True,
+        objective=_bundled("sft:SFT"),
+        rows=EXAMPLES,
+        splits_rows=True,
+        purpose="learn from examples",
     )
 
 
@@ -120,6 +127,7 @@ def dpo(recipe: Recipe) -> Method:
         name="dpo",
         objective=_bundled("dpo:DPO"),
         rows=PAIRS,
+        takes_images=True,
         lr=(2e-5, 1e-6),
         purpose="the data holds preference pairs",
         most_epochs=1,
@@ -133,6 +141,7 @@ def kto(recipe: Recipe) -> Method:
         name="kto",
         objective=_bundled("kto:KTO"),
         rows=JUDGEMENTS,
+        takes_images=True,
         lr=(2e-5, 1e-6),
         purpose="the data marks each answer good or bad",
         most_epochs=1,
@@ -146,6 +155,7 @@ def grpo(recipe: Recipe) -> Method:
         name="grpo",
         objective=_bundled("grpo:GRPO"),
         rows=PROMPTS,
+        takes_images=not getattr(recipe.grpo, "environment", None),
         lr=(2e-5, 1e-6),
         completions=recipe.grpo.group_size,
         new_tokens=recipe.grpo.max_new_tokens,
@@ -184,7 +194,8 @@ def method_of(recipe: Recipe) -> Method:
         raise InputError(f"method: {name} in {path} must be a subclass of areno.Objective.")
     if not isinstance(own.takes, str) or own.takes not in _TAKES:
         raise InputError(f"method: {name}.takes must be {' or '.join(map(repr, _TAKES))}, not {own.takes!r}.")
-    method = Method(name=name, objective=lambda: own, rows=replace(_TAKES[own.takes], keeps_fields=True))
+    rows = replace(_TAKES[own.takes], keeps_fields=True)
+    method = Method(name=name, objective=lambda: own, rows=rows, takes_images=True)
     method.check(recipe)
     return method
 

@@ -62,6 +62,8 @@ class Model(Section):
     """Tokens to add to the vocabulary. Their embeddings are trained."""
     config: dict[str, Any] = Field(default={})
     """Values to change in the model's config. With `init: random` and a `model_type`, the whole config."""
+    processor: dict[str, Any] = Field(default={})
+    """Settings to change in the processor of a model that sees, such as `{do_image_splitting: false}`."""
     hyper_connections: HyperConnections | None = None
     """Gives a dense model several residual streams, joined by manifold-constrained hyper-connections (mHC)."""
 
@@ -87,6 +89,8 @@ class Columns(Section):
     """For `kto`, the column that marks an answer good or bad. Otherwise the class of `text`, to train a classifier."""
     tools: Name | None = None
     """Column with the tools that the assistant may call."""
+    image: Literal[False] | Name | None = None
+    """Column with the row's image or images. `false` leaves a column of that name unused."""
 
 
 class Source(Section):
@@ -145,6 +149,8 @@ class Data(Section):
     """What becomes of a longer row. `auto` splits plain text into pieces and drops any other row."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """Which tokens of a conversation are trained: every assistant turn, the last one, or all tokens."""
+    max_pixels: PositiveInt = 1_000_000
+    """A larger image is shrunk to this many pixels before the model's processor gets it."""
     packing: bool = True
     """Joins rows end to end instead of padding them. Changes speed and memory only."""
     chat_template: LocalPath | None = None

@@ -47,7 +47,8 @@ class Episode:
     def sequence(self) -> TokenSequence:
         """From the sampled ids themselves: their text might be tokenized another way."""
         trained = [False] * len(self.prompt_ids) + self.sampled
-        return TokenSequence(np.array(self.prompt_ids + self.ids, dtype=np.int32), np.array(trained))
+        ids = np.array(self.prompt_ids + self.ids, dtype=np.int32)
+        return TokenSequence(ids, np.array(trained), images=tuple(self.row.images))
 
 
 class Scribe:
@@ -63,7 +64,10 @@ class Scribe:
     def play(self, rows: Sequence[Row], seeds: Sequence[int], complete: Complete, limit: int) -> list[Episode]:
         """An episode for each row, of at most `limit` tokens."""
         prompts = [row.sequences[0].ids.tolist() for row in rows]
-        completions = complete(prompts, seeds=seeds, stop_ids=self.encoder.stop_ids, max_new_tokens=limit)
+        images = [row.images for row in rows]
+        completions = complete(
+            prompts, seeds=seeds, stop_ids=self.encoder.stop_ids, max_new_tokens=limit, images=images
+        )
         return list(map(self.answered, rows, completions))
 
     def answered(self, row: Row, completion: "Completion") -> Episode:

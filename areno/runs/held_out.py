@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from areno.data import Dataset, Row, TokenSequence
+from areno.data.images.image import Image, digests
 from areno.errors import InputError
 from areno.recipe import Recipe
 from areno.recipe.schema import Source
@@ -58,16 +59,18 @@ def saved_held_out(run: Path) -> HeldOut:
 def digest_of_held_out(run: Path) -> str:
     """Equal for runs that are scored on the same tokens."""
     sequences = (sequence for rows in saved_held_out(run).values() for row in rows for sequence in row.sequences)
-    return hashlib.sha256(b"".join(own.ids.tobytes() + own.trained.tobytes() for own in sequences)).hexdigest()
+    content = (own.ids.tobytes() + own.trained.tobytes() + digests(own.images) for own in sequences)
+    return hashlib.sha256(b"".join(content)).hexdigest()
 
 
 def _plain(value: TokenSequence) -> dict[str, Any]:
-    return {"ids": value.ids.tolist(), "trained": value.trained.astype(int).tolist(), "side": value.side}
+    images = {"images": [image.as_json() for image in value.images]} if value.images else {}
+    return {"ids": value.ids.tolist(), "trained": value.trained.astype(int).tolist(), "side": value.side, **images}
 
 
 def _sequence(values: dict[str, Any]) -> TokenSequence:
     ids, trained = np.array(values["ids"], dtype=np.int32), np.array(values["trained"], dtype=np.bool_)
-    return TokenSequence(ids, trained, values["side"])
+    return TokenSequence(ids, trained, values["side"], tuple(map(Image.from_json, values.get("images", ()))))
 
 
 def _names(sources: Sequence[Source]) -> list[str]:

@@ -16,7 +16,7 @@ def save_samples(run: Path, moment: Literal["before", "after"], answered: list[d
     """Adds each `answer` to the file, under its `prompt` and `reference`. After training, also shows the first."""
     earlier = {sample["prompt"]: sample for sample in saved_samples(run)}
     samples = [
-        earlier.get(new["prompt"], {"prompt": new["prompt"], "reference": new["reference"]}) | {moment: new["answer"]}
+        earlier.get(new["prompt"], {key: new[key] for key in new if key != "answer"}) | {moment: new["answer"]}
         for new in answered
     ]
     if not samples:
@@ -28,7 +28,7 @@ def save_samples(run: Path, moment: Literal["before", "after"], answered: list[d
 
 
 def saved_samples(run: Path) -> list[dict[str, Any]]:
-    """Each has a prompt and a reference, and `before` and `after` as far as the run got."""
+    """Each has a prompt and a reference, any `images` as data URIs, and `before` and `after` as far as the run got."""
     file = run / FILE
     return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else []
 

@@ -17,6 +17,8 @@ from areno.models.context import check_context
 from areno.models.folder.source import commit_of, pinned
 from areno.models.load import reading, trainable_model
 from areno.models.precision import chosen_dtype
+from areno.models.vision.inputs import two_way_keyword
+from areno.models.vision.tower import tower_of
 from areno.objectives.objective import Objective
 from areno.recipe import Recipe, method_of
 from areno.runs.origin import origin_of
@@ -40,6 +42,7 @@ def assemble(
     schedule: Schedule,
     devices: Devices,
     earlier: dict[str, Any] | None,
+    has_images: bool = False,
 ) -> tuple[Learner, GuardedOptimizer, dict[str, Any]]:
     """Gives the learner, its optimiser, and the facts about them for run.json. `earlier` is that of a run to resume."""
     device, sharded = devices.device, recipe.train.parallel == "fsdp"
@@ -84,10 +87,14 @@ def assemble(
         capturable &= recipe.engine.patch and patch(other).capturable
         if recipe.data.packing and not leak and (leak := packing_leak(other)):
             leak = f"in the {role}, {leak}"
+    two_way = has_images and two_way_keyword(model.config) is not None
+    if recipe.data.packing and two_way and (not fused or fused.skipped):
+        leak = "only the fused attention lets an image's tokens see each other in a packed row"
     if leak:
         log.warning("rows are padded instead of packed: %s", leak)
 
     scorer = Scorer(model, dtype, objective.needs)
+    scorer.tower = tower_of(model) if has_images else None
     if not recipe.lora and dtype != torch.float32:
         # Autocast leaves a lookup alone, and the residual stream would stay in float32 from there on.
         model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
@@ -102,7 +109,7 @@ def assemble(
         schedule,
         devices,
         packing=recipe.data.packing and not leak,
-        capturable=capturable,
+        capturable=capturable and not two_way,
     )
     set_checkpointing(model, plan.checkpointing)
     learner = Learner(scorer, tokenizer, devices, plan)

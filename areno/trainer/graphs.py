@@ -14,7 +14,7 @@ from torch import Tensor
 
 from areno import compat
 from areno.data import Row
-from areno.data.batch import Batch, collate
+from areno.data.batch import Batch
 from areno.engine import Scores
 from areno.engine.host_reads import host_reads
 from areno.trainer.scorer import Scorer
@@ -70,10 +70,10 @@ class Graphs:
         """The graphs serve sequences of up to `longest` tokens."""
 
         def blank(shape: Shape) -> Batch:
-            batch = collate([filler], length=shape.tokens, target_count=shape.targets).to(device)
+            batch = scorer.collate([filler], length=shape.tokens, target_count=shape.targets).to(device)
             return replace(batch, documents=batch.documents._replace(longest=longest))
 
-        self._longest = longest
+        self._longest, self._collate = longest, scorer.collate
         largest = max(shapes)
         with _on_side_stream(device):
             # Compiling kernels and making workspaces cannot be captured, so this trial also serves to warm up.
@@ -96,7 +96,7 @@ class Graphs:
         shape = min((shape for shape in graphs if shape.holds(needed)), default=None)
         if shape is None or max(len(sequence) for row in rows for sequence in row.sequences) > self._longest:
             return None
-        batch = collate(rows, length=shape.tokens, target_count=shape.targets).to(graphs[shape].output.device)
+        batch = self._collate(rows, length=shape.tokens, target_count=shape.targets).to(graphs[shape].output.device)
         return batch, graphs[shape](batch)
 
 

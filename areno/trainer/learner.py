@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from areno.data import Row, balance, micro_batches
-from areno.data.batch import Batch, collate
+from areno.data.batch import Batch
 from areno.engine import Scores, set_checkpointing
 from areno.errors import RunStoppedError
 from areno.models.precision import autocast
+from areno.models.vision.tower import images_of
 from areno.trainer.distributed import parallel
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.graphs import Graphs, NotCapturableError
@@ -76,11 +77,18 @@ class Learner:
         # FSDP communicates in every pass, and DDP in the last one.
         needed = max(map(len, shares)) if isinstance(self.scorer, FSDPModule) else max(len(own), 1)
         stand_ins = [[min(rows, key=lambda row: row.token_count)]] * (needed - len(own))
+        if self.scorer.tower:
+            self.scorer.tower.expect(images_of(row for group in own for row in group))
         for number, group in enumerate(own + stand_ins):
             with parallel.holding_gradients(self.trained, training and number < needed - 1):
                 yield Pass(group, *self._forward(group), counts=number < len(own))
         if training and self.graphs and self.devices.joined:
             parallel.average_gradients(self.scorer, self.devices)
+
+    def look_ahead(self, rows: Callable[[], Sequence[Row]]) -> None:
+        """Has the images of the next step's rows decoded during this one."""
+        if self.scorer.tower:
+            self.scorer.tower.later = images_of(balance(rows(), self.devices.count)[self.devices.rank])
 
     def logprobs(self, rows: Sequence[Row]) -> list[list[Tensor]]:
         if not rows:
@@ -164,7 +172,7 @@ class Learner:
         training = self.scorer.training
         if self.graphs and (replayed := self.graphs.score(rows, training)):
             return replayed
-        batch = collate(rows, packing=self.plan.packing).to(self.devices.device)
+        batch = self.scorer.collate(rows, packing=self.plan.packing).to(self.devices.device)
         return batch, (self.trained if training else self.scorer)(batch)
 
 

@@ -46,6 +46,7 @@ def fit(
             step = done + 1
             set_seed(schedule.seed(step, learner.devices.rank))
             lr = schedule.lr(step)
+            learner.look_ahead(partial(schedule.rows, step + 1))
             rows, notes = objective.collect(learner, schedule.rows(step), step)
             updates = update(learner, objective, optimizer, journal, rows, lr)
             if journal.enough:

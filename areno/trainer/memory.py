@@ -12,7 +12,6 @@ import psutil
 import torch
 
 from areno.data import Row, TokenSequence, balance, micro_batches
-from areno.data.batch import collate
 from areno.engine import set_checkpointing
 from areno.recipe import Recipe, method_of
 from areno.recipe.schema import Train
@@ -90,7 +89,7 @@ def plan_memory(
         # The next smaller micro-batch with graphs is faster than this one waiting for the host.
         sizes = [other for other in candidates[candidates.index(plan) :] if other.checkpointing == plan.checkpointing]
         roomy = next((other for other in sizes[:2] if GRAPH_MEMORY * peak(other) <= room), None)
-        trial = collate([filler(16)], target_count=16).to(device)
+        trial = scorer.collate([filler(16)], target_count=16).to(device)
         if roomy is None or (roomy != plan and any(devices.each(partial(host_read, scorer, trial)))):
             return plan
         plan = roomy
@@ -159,7 +158,7 @@ def _try_out(scorer: Scorer, plan: MemoryPlan, longest: int, longest_row: int, d
     tokens = _round_up(max(plan.micro_batch_tokens, longest_row))
     rows = [filler(longest)] * max(1, tokens // longest)
     size = {"length": tokens, "target_count": tokens} if plan.packing else {}
-    batch = collate(rows, packing=plan.packing, **size).to(device)
+    batch = scorer.collate(rows, packing=plan.packing, **size).to(device)
     set_checkpointing(scorer.model, plan.checkpointing)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

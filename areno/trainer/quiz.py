@@ -44,6 +44,7 @@ class Quiz:
         prompts = [turn.question.ids for turn in self.turns]
         limit = min(limit or max(32, *(turn.question.length for turn in self.turns)), max(room(model, prompts), 1))
         prompts = [turn.question.ids for turn in turns]
+        options["images"] = [turn.question.images for turn in turns]
         return generate(model, prompts, stop_ids=self.encoder.stop_ids, max_new_tokens=limit, **options)
 
     def scores(self, completions: Sequence[Completion], rewards: Rewards | None = None) -> dict[str, float]:

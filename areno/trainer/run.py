@@ -101,7 +101,7 @@ class _Run:
         built = with_adapted_layers(recipe, self.checkpoint) if self.checkpoint and is_old else recipe
         try:
             self.learner, self.optimizer, facts = assemble(
-                built, tokenizer, self.objective, self.schedule, devices, earlier
+                built, tokenizer, self.objective, self.schedule, devices, earlier, data.has_images
             )
         except torch.OutOfMemoryError as error:
             remedy = "model.quantize: nf4" if recipe.lora else "LoRA, or train.parallel: fsdp on several devices"
@@ -245,4 +245,5 @@ def _check_same_data(folder: RunFolder, earlier: dict[str, Any], data: Prepared)
     remedy = "Put the earlier files back, or set another `output`"
     if "template" not in earlier["data"]:
         remedy += ". If they are unchanged, finish the run with areno 0.1.0, which tokenized some chats otherwise"
-    raise InputError(f"cannot resume {folder.path}: the data or the tokenizer has changed ({detail}). {remedy}")
+    what = "an image, the data" if data.has_images else "the data"
+    raise InputError(f"cannot resume {folder.path}: {what} or the tokenizer has changed ({detail}). {remedy}")

@@ -1,14 +1,19 @@
 """A model's forward pass as the loop sees it: a batch in, the scores of its targets out."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from areno.data.batch import Batch
+from areno.data import Row
+from areno.data.batch import Batch, collate
 from areno.engine import Needs, Scores, score
+from areno.engine.images import features_in_place
 from areno.models.precision import autocast
+from areno.models.vision.inputs import with_images
+from areno.models.vision.tower import Tower
 
 
 class Scorer(nn.Module):
@@ -17,11 +22,17 @@ class Scorer(nn.Module):
     def __init__(self, model: Any, dtype: torch.dtype, needs: Needs) -> None:
         super().__init__()
         self.model, self.dtype, self.needs = model, dtype, needs
+        self.tower: Tower | None = None
+        """Set if some rows have images. Every batch then has the same inputs, as a CUDA graph needs."""
+
+    def collate(self, rows: Sequence[Row], **layout: Any) -> Batch:
+        batch = collate(rows, **layout)
+        return with_images(batch, rows, self.tower) if self.tower else batch
 
     def forward(self, batch: Batch) -> Scores:
         needs = self.needs if self.training else replace(self.needs, summed=False)
-        with autocast(batch.targets.device, self.dtype):
-            scores = score(self.model, batch.model_inputs, batch.documents, batch.predictors, batch.targets, needs)
+        with autocast(batch.targets.device, self.dtype), features_in_place(self.model, batch.model_inputs) as inputs:
+            scores = score(self.model, inputs, batch.documents, batch.predictors, batch.targets, needs)
         return scores._replace(logprobs=scores.logprobs.clone())  # FSDP hooks into it, and warns of a view
 
     def rehearse(self, batch: Batch) -> None:

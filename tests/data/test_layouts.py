@@ -153,7 +153,7 @@ def test_named_columns_win_over_known_ones(read):
         ({"messages": "Hello"}, {}, "'messages': expected a list"),
         ({"messages": [{"role": "asistant", "content": "A"}]}, {}, "message 1: the role 'asistant' is not known"),
         ({"messages": [{"role": "user", "contnet": "A"}]}, {}, "it has no `content`, only 'role', 'contnet'"),
-        ({"messages": chat([{"type": "image_url"}])}, {}, "a part of type 'image_url'"),
+        ({"messages": chat([{"type": "video"}])}, {}, "a part of type 'video'"),
         ({"messages": [{"role": "assistant", "content": "A", "weight": 0.5}]}, {}, "its weight is 0.5"),
         ({"messages": [{"from": "function_call", "value": "f(1)"}]}, {}, "a tool call must be like"),
         ({"chosen": chat("a", "A"), "rejected": chat("b", "B")}, {"method": "dpo"}, "must be the same conversation"),

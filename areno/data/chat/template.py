@@ -15,6 +15,7 @@ from jinja2 import TemplateSyntaxError
 
 from areno.data.chat.preamble import preamble
 from areno.data.chat.reasoning import PLAIN_TAGS, markers_of, set_apart
+from areno.data.images.attachments import as_parts, attachments, expanded
 from areno.data.messages import Message
 from areno.errors import InputError
 
@@ -73,6 +74,8 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         source, variables = self._source(setting), self._special_tokens | self.options | setting.variables
+        if shown := attachments(messages):
+            messages = list(map(as_parts, messages))
         try:
             texts, _ = render_jinja_template(
                 [messages], setting.tools, chat_template=source, add_generation_prompt=ask, **variables
@@ -81,7 +84,7 @@ class Template:
             raise InputError(f"line {error.lineno} of the chat template is not valid Jinja: {error}") from None
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template refuses this conversation: {error}") from None
-        return texts[0]
+        return expanded(texts[0], shown) if shown else texts[0]
 
     def _source(self, setting: Setting) -> str:
         if (key := (bool(setting.tools), setting.steps)) not in self._sources:

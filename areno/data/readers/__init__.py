@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from areno.data.readers.columnar import read_columnar
+from areno.data.readers.columnar import read_columnar, undecoded
 from areno.data.readers.files import FORMATS, DataFile, check_files, data_files, files_of, format_of
 from areno.data.readers.json import read_json
 from areno.data.readers.record import Known, Record, without_fillers
@@ -22,7 +22,7 @@ _TEXT_READERS = {"json": read_json, "table": read_table, "text": read_text}
 
 def read_source(source: Source, known: Known) -> Iterator[Record]:
     if source.hub:
-        for number, values in enumerate(hub_dataset(source), 1):
+        for number, values in enumerate(undecoded(hub_dataset(source)), 1):
             yield Record(without_fillers(values), source.hub, number)
     for file in data_files(source):
         kind = format_of(file.content) or _kind_of_unnamed(file)

@@ -1,6 +1,7 @@
 """Parquet and Arrow files."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -10,6 +11,14 @@ from areno.errors import InputError
 from areno.textfile import open_bytes
 
 _ROWS_AT_ONCE = 256
+_FILES_AT_ONCE = 16
+"""Rows, where they hold images."""
+
+
+def undecoded(dataset: Any) -> Any:
+    """The rows of a `datasets.Dataset`, with each image as the {bytes, path} that it is stored as."""
+    has_files = re.search(r"\b(Image|Audio|Video)\(", repr(getattr(dataset, "features", None)))
+    return dataset.to_iterable_dataset().decode(False) if has_files else dataset
 
 
 def read_columnar(file: DataFile, kind: str) -> Iterator[Record]:
@@ -28,7 +37,8 @@ def _batches(stream: IO[bytes], kind: str) -> Iterator[Any]:
     from pyarrow import ipc, parquet
 
     if kind == "parquet":
-        return parquet.ParquetFile(stream).iter_batches(batch_size=_ROWS_AT_ONCE)
+        file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)  # not a whole row group at a time
+        return file.iter_batches(batch_size=_FILES_AT_ONCE if "binary" in str(file.schema_arrow) else _ROWS_AT_ONCE)
     # Arrow has two forms: pandas and Polars write the one with a mark and an index, and `datasets` the bare stream.
     is_marked = stream.read(6) == b"ARROW1"
     stream.seek(0)

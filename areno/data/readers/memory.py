@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+from areno.data.images.pixels import as_data_uri
 from areno.data.readers.record import without_fillers
 from areno.errors import InputError
 
@@ -43,6 +44,8 @@ def _plain(value: Any) -> Any:
     """What JSON has no form for."""
     if hasattr(value, "tolist"):  # of numpy or torch. pandas has a Parquet file's lists as arrays
         return without_fillers(value.tolist())
+    if hasattr(value, "getexif"):  # of pillow
+        return as_data_uri(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal | UUID | os.PathLike):

@@ -15,6 +15,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from areno.data import Encoder
+from areno.data.images.processor import Processor
 from areno.errors import InputError
 from areno.models.folder.source import file_of, other_files
 from areno.recipe.schema import Model
@@ -44,6 +45,7 @@ def write_companions(
             if not keeps_quantized:
                 section.pop("quantization_config", None)
     write_generation(folder, source, config, encoder)
+    _update_processor(folder, source)
     _update_tokenizer(folder, encoder.tokenizer, source.trust_remote_code)
 
 
@@ -82,6 +84,20 @@ def _apply(stored: dict[str, Any], before: dict[str, Any], after: dict[str, Any]
             stored[key] = value
             if key == "rope_parameters":  # its older name would take precedence
                 stored.pop("rope_scaling", None)
+
+
+def _update_processor(folder: Path, source: Model) -> None:
+    """The image processor's settings have a file of their own or, in newer folders, a section of the processor's."""
+    if not source.processor:
+        return
+    processor = Processor(source).stock
+    with _editing(folder / "processor_config.json") as outer, _editing(folder / "preprocessor_config.json") as older:
+        for key, value in source.processor.items():
+            if hasattr(processor, key):
+                outer[key] = value
+            if hasattr(processor.image_processor, key):
+                for section in filter(None, (outer.get("image_processor"), older)):
+                    section[key] = value
 
 
 def _update_tokenizer(folder: Path, tokenizer: Any, trust_remote_code: bool) -> None:
