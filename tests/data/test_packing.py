@@ -67,7 +67,9 @@ def test_a_batch_predicts_each_trained_token_from_its_own_sequence(rows, packing
     assert found == expected
     assert (batch.target_count, len(batch.targets)) == (len(expected), max(len(expected), target_count))
     assert inputs["input_ids"].shape[1] >= length
-    torch.testing.assert_close(batch.documents, Documents.from_positions(inputs["position_ids"]))
+    borders = Documents.from_positions(inputs["position_ids"])
+    torch.testing.assert_close(batch.documents[:3], borders[:3])
+    assert batch.documents.longest == (borders.ends - borders.starts).max()
     counted = batch.sum_by_side((batch.targets != IGNORED).long())
     assert counted.tolist() == [sum(sequence.trained[1:].sum() for sequence in side) for side in sides]
     if packing:
