@@ -68,6 +68,16 @@ def step_on_device(optimizer: Any, *, divisor: Tensor, skip: Tensor) -> None:
     del optimizer.grad_scale, optimizer.found_inf
 
 
+def offer_skip_on_device(optimizer: Any, offered: bool = True) -> None:
+    """Has `can_skip_on_device` answer so for one of areno's optimisers, whose step then asks `divisor_and_skip`."""
+    optimizer._step_supports_amp_scaling = offered
+
+
+def divisor_and_skip(optimizer: Any, divisor: Tensor, skip: Tensor) -> tuple[Tensor, Tensor]:
+    """What `step_on_device` has passed, or in a plain step the given values."""
+    return getattr(optimizer, "grad_scale", divisor), getattr(optimizer, "found_inf", skip)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """torch lets one add a hook, but not ask whether there is one."""
     return bool(
@@ -165,6 +175,32 @@ def checkpointing_switches(model: Any) -> tuple[Callable[..., None], Callable[[]
     """The methods that turn activation checkpointing on and off. Later versions have renamed both."""
     name = "activation_checkpointing" if hasattr(model, "activation_checkpointing_enable") else "gradient_checkpointing"
     return getattr(model, f"{name}_enable"), getattr(model, f"{name}_disable")
+
+
+def checkpointed_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers that those methods have turned it on for, in order."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return [x for x in model.modules() if isinstance(x, GradientCheckpointingLayer) and x.gradient_checkpointing]
+
+
+def checkpoint_with(layer: Any, function: Callable[..., Any] | None) -> None:
+    """Has one of them run as `function(forward, *args)`, or plainly. The public switch takes no function of ours."""
+    layer.gradient_checkpointing, layer._gradient_checkpointing_func = function is not None, function
+
+
+def checkpoints_in_forward(module: nn.Module) -> bool:
+    """Later versions checkpoint in the class's `forward` instead of `__call__`, which a patched forward would skip."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return isinstance(module, GradientCheckpointingLayer) and "__call__" not in vars(GradientCheckpointingLayer)
+
+
+def through_checkpoint(layer: Any, forward: Callable[..., Any], *args: Any) -> Any:
+    """What that `forward` does around a layer's own."""
+    if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+        return layer._gradient_checkpointing_func(forward, *args)
+    return forward(*args)
 
 
 def assigned_loss(model: Any) -> Callable[..., Tensor] | None:

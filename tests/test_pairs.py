@@ -56,7 +56,7 @@ SWITCHES = {
     "data.packing": [True, False],
     "data.train_on": ["assistant", "all"],
     "data.chat_template": [None, "template.jinja"],
-    "train.optimizer": ["adamw", "sgd"],
+    "train.optimizer": ["adamw", "adamw_8bit", "muon", "sgd"],
     "train.checkpointing": [False, True, "offload"],
     "train.micro_batch_tokens": ["auto", 48],
     "train.parallel": ["ddp", "fsdp"],
@@ -71,7 +71,8 @@ PLAIN = {key: values[0] for key, values in SWITCHES.items()}
 DORA_ON_A_TIED_HEAD = {"model.name": "qwen3", "lora.targets": "v_proj,lm_head", "lora.dora": True}
 REFUSED = [
     *({"model.quantize": kind, "lora": False} for kind in ("nf4", "fp8")),
-    *({"model.quantize": kind, "train.parallel": "fsdp"} for kind in ("nf4", "fp8")),
+    {"model.quantize": "fp8", "train.parallel": "fsdp"},
+    {"train.optimizer": "muon", "train.parallel": "fsdp"},
     {"model.quantize": "fp8", "lora.dora": True},
     {"method": "distill", "model.added_tokens": "<new>"},
     {"lora.experts": True, "lora.dora": True},

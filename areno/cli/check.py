@@ -86,17 +86,17 @@ def _describe_run(recipe: "Recipe", data: "Prepared", tokenizer: Any) -> Iterato
         return
 
     from areno.trainer.estimate import estimate_run, gigabytes
+    from areno.trainer.fitting import remedy
 
     memory = estimate_run(recipe, data.train, tokenizer)
     dtype = str(memory.dtype).removeprefix("torch.")
     parts = {"weights": memory.weights, "optimiser": memory.optimizer, "activations": memory.activations}
     shares = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items())
-    remedy = "Try LoRA with `model.quantize: nf4`, a lower `data.max_length`, or `train.parallel: fsdp`"
     yield f"{memory.trainable_parameters:,} trainable parameters; the model has {memory.parameters:,}, in {dtype}"
     yield f"estimated memory: {gigabytes(memory.fastest)} at full speed ({shares})"
     yield f"with checkpointing and one row at a time, as far as the recipe allows: {gigabytes(memory.least)}"
     yield f"{memory.device} has {gigabytes(memory.available)}: " + (
-        "it fits" if memory.fits else f"too little. {remedy}"
+        "it fits" if memory.fits else f"too little. {remedy(recipe, data.train, memory)}"
     )
 
 

@@ -15,6 +15,7 @@ from areno.recipe import Recipe, load_recipe, method_of
 from areno.recipe.keys import SCHEMA_FILE
 from areno.recipe.schema import Columns
 from areno.trainer.estimate import Estimate, estimate_run, gigabytes
+from areno.trainer.fitting import remedy
 
 LONGEST = 8192
 """Longer rows are left out until the user asks for them."""
@@ -42,7 +43,7 @@ def first_recipe(start: Recipe, path: Path) -> str:
     folder = path.resolve().parent
     lines = [
         (f"# yaml-language-server: $schema={SCHEMA_FILE.as_uri()}", ""),
-        (f"# {_about_memory(memory)}", ""),
+        (f"# {_about_memory(recipe, rows, memory)}", ""),
         *_model_lines(recipe, folder),
         (f"method: {method}", method_of(recipe).purpose),
         *_data_lines(recipe, rows, folder),
@@ -69,9 +70,9 @@ def _classifier_columns(recipe: Recipe) -> Columns | None:
     return Columns(**columns)
 
 
-def _about_memory(memory: Estimate) -> str:
+def _about_memory(recipe: Recipe, rows: Dataset, memory: Estimate) -> str:
     facts = f"Needs at least about {gigabytes(memory.least)}; {memory.device} has {gigabytes(memory.available)}."
-    return facts if memory.fits else f"{facts} Choose a smaller model."
+    return facts if memory.fits else f"{facts} {remedy(recipe, rows, memory)}."
 
 
 def _model_lines(recipe: Recipe, folder: Path) -> list[tuple[str, str]]:

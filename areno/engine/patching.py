@@ -2,20 +2,20 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from areno.compat import keep_four_bit_trainable
+from areno import compat
 from areno.engine.plan import Plan, class_name, make_plan
 from areno.engine.probe import mismatch, quietly, record_calls, tolerance_for
 from areno.engine.registry import plugin_for, unwrapped
 from areno.engine.wrappers import language_model, towers
 from areno.layers.attention import Attention
 from areno.layers.backbone import Backbone
-from areno.layers.role import Role, role_of
+from areno.layers.role import Role, has_cache, role_of
 
 
 class Patch:
@@ -60,14 +60,19 @@ def patch(model: nn.Module) -> Patch:
         transformers.Trainer(model=model, ...).train()
         fused.undo()
     """
+    return patch_model(model, moves_weights=True)
+
+
+def patch_model(model: nn.Module, *, moves_weights: bool) -> Patch:
+    """`patch`. A model that will be sharded must not have its weights moved: that would read them all into memory."""
     root, plan = unwrapped(model), make_plan(model)
     modules = {path: model.get_submodule(path) for path in plan.roles}
     Patch(model, plan).undo()  # of an earlier call
-    keep_four_bit_trainable(model)  # the probe is an evaluation
+    compat.keep_four_bit_trainable(model)  # the probe is an evaluation
     if plan.roles and not any(parameter.is_meta for parameter in model.parameters()):
         try:
             with quietly(root):
-                _probe_and_install(root, modules, plan)
+                _probe_and_install(root, modules, plan, moves_weights)
         except BaseException:
             Patch(model, plan).undo()
             raise
@@ -77,7 +82,7 @@ def patch(model: nn.Module) -> Patch:
     return Patch(model, plan)
 
 
-def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Plan) -> None:
+def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Plan, moves_weights: bool) -> None:
     """Children go first, so each role is tested on top of those below it. The plan is corrected on the way."""
     calls, tolerance = record_calls(root, list(modules.values())), tolerance_for(root)
     idle = {weight for tower in towers(root).values() for weight in tower.parameters()}
@@ -93,7 +98,8 @@ def _probe_and_install(root: nn.Module, modules: dict[str, nn.Module], plan: Pla
             del plan.roles[path]
             plan.skipped[path] = reason
         else:
-            role.prepare(module)
+            if moves_weights:
+                role.prepare(module)
             _install(module, role)
 
 
@@ -106,9 +112,13 @@ def _leaves_attention_to_transformers(root: Any) -> bool:
 
 
 def _install(module: nn.Module, role: Role) -> None:
+    checkpoints = compat.checkpoints_in_forward(module)
+
     # A bound method with the original's signature, which trainers inspect, and which survives a deep copy.
     @wraps(type(module).forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if checkpoints and not has_cache(kwargs):
+            return compat.through_checkpoint(self, partial(role.forward, self, **kwargs), *args)
         return role.forward(self, *args, **kwargs)
 
     forward.role = role  # type: ignore[attr-defined]

@@ -43,6 +43,7 @@ def generate(
     cuda_graphs: bool = True,
     streamer: Any = None,
     images: Sequence[Sequence[Image]] = (),
+    in_step: bool = False,
 ) -> list[Completion]:
     """Completes each prompt: greedily at temperature 0, else by sampling from softmax(logits / temperature).
 
@@ -51,6 +52,7 @@ def generate(
     whatever it is batched with, and torch's global generator is not touched.
     `batch_size` is halved until it fits the GPU's memory. A `streamer` of transformers' takes one prompt only.
     `images` has those of each prompt, if any has one.
+    With `in_step`, every process of a sharded model makes this call, and runs passes until all have finished.
     """
     seeds = range(len(prompts)) if seeds is None else seeds
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -70,8 +72,8 @@ def generate(
         ends = {index: (row + 1) * width for row, index in enumerate(batch) if images}
         shown = [image.moved(end - len(prompts[index])) for index, end in ends.items() for image in images[index]]
         with prompted_with(base, input_ids, shown) as extras:
-            # Under FSDP, transformers would wait at each token for the other devices, which may have no prompts left.
-            output = model.generate(input_ids=input_ids, streamer=streamer, synced_gpus=False, **options, **extras)
+            # Left to itself under FSDP, transformers would wait for the other devices, which may have no prompts left.
+            output = model.generate(input_ids=input_ids, streamer=streamer, synced_gpus=in_step, **options, **extras)
         ids = output[:, width:].tolist()
         logprobs = torch.cat(chooser.logprobs, dim=1).tolist()
         return [_cut_at_stop(*own, stop_ids) for own in zip(ids, logprobs, strict=True)]

@@ -42,7 +42,9 @@ def questions(row: Row, encoder: Encoder, new_tokens: int) -> list[Question]:
     return found[::-1] or [Question(prompt, None if reference is None else str(reference), new_tokens, sequence.images)]
 
 
-def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -> list[dict[str, Any]]:
+def answer_samples(
+    model: Any, tokenizer: Any, recipe: Recipe, data: Prepared, *, in_step: bool = False
+) -> list[dict[str, Any]]:
     """The greedy answers to the first `train.samples` eval rows, or to training rows where there are none."""
     encoder, new_tokens = Encoder(tokenizer, recipe.data.template_options), method_of(recipe).new_tokens
     rows = list(islice((row for row in data.eval or data.train if not row.is_rejected), recipe.train.samples))
@@ -53,7 +55,13 @@ def answer_samples(model: Any, tokenizer: Any, recipe: Recipe, data: Prepared) -
     limit = min(max(own.length for own in asked), MOST_TOKENS, room(model, [own.ids for own in asked]))
     prompts, images = [own.ids for own in asked], [own.images for own in asked]
     completions = generate(
-        model, prompts, stop_ids=encoder.stop_ids, max_new_tokens=max(limit, 1), cuda_graphs=False, images=images
+        model,
+        prompts,
+        stop_ids=encoder.stop_ids,
+        max_new_tokens=max(limit, 1),
+        cuda_graphs=False,
+        images=images,
+        in_step=in_step,
     )
     return [
         {

@@ -1,12 +1,17 @@
 """Decoder layers, replaced so that their residual adds happen inside the norms that follow them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from areno.layers import mlp
 from areno.layers.norm import add_and_norm
-from areno.layers.role import Role, has_cache, stock
+from areno.layers.role import Role, has_cache, role_of, stock
+from areno.ops import stash
 
 
 @dataclass(frozen=True)
@@ -29,5 +34,25 @@ class PreNormDecoder(Role):
             mixed = getattr(module, self.mixer)(hidden_states=normed, **kwargs)
         else:
             mixed, _ = module.self_attn(hidden_states=normed, **kwargs)
-        normed, stream = add_and_norm(second, mixed, stream)
-        return stream + getattr(module, self.mlp)(normed)
+        block = getattr(module, self.mlp)
+
+        def feed_forward(mixed: Tensor, stream: Tensor) -> Tensor:
+            normed, stream = add_and_norm(second, mixed, stream)
+            return stream + block(normed)
+
+        # A router's balancing loss needs all the tokens at once, so only a dense MLP is split.
+        is_split = stream.shape[:-1].numel() > mlp.TILE_TOKENS and isinstance(role_of(block), mlp.MLP)
+        if is_split and (layer := stash.current()):
+            return _recomputed_in_tiles(feed_forward, mixed, stream, is_needed=not layer.is_recomputing)
+        return feed_forward(mixed, stream)
+
+
+def _recomputed_in_tiles(end: Callable[..., Tensor], mixed: Tensor, stream: Tensor, *, is_needed: bool) -> Tensor:
+    """The end of a checkpointed layer, with a checkpoint for each tile, so that only one tile's activations exist.
+
+    The layer's second run has only to hand those checkpoints their inputs. Nobody reads its output, so it skips the
+    work, and each tile is computed twice in all, not three times.
+    """
+    tiles = zip(*(x.reshape(1, -1, x.shape[-1]).split(mlp.TILE_TOKENS, 1) for x in (mixed, stream)), strict=True)
+    outputs = [checkpoint(end if is_needed else lambda x, _: x, *tile, use_reentrant=False) for tile in tiles]
+    return torch.cat(outputs, 1).view_as(stream)

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
 from areno.layers.fp8 import Fp8Linear
 from areno.layers.role import can_bypass
-from areno.ops.backend import compute_dtype
+from areno.ops.backend import compute_dtype, rows_of
 from areno.ops.frozen import FrozenWeight
 from areno.ops.frozen.dense import Dense, lay_side_by_side, stacked
 from areno.ops.frozen.fp8 import Fp8
 from areno.ops.frozen.nf4 import FourBit
+from areno.ops.linear import TrainedLinear
 from areno.ops.lora import Projection, lora_linear
 from areno.ops.lora.adapters import Adapter
 
@@ -23,12 +23,14 @@ def project(x: Tensor, *siblings: nn.Module) -> Tensor:
     """The outputs of linear layers that share the input x, side by side, from one product where that is the same."""
     if projection := frozen_projection(*siblings):
         return lora_linear(x.to(compute_dtype(x)), projection)
-    if len(siblings) == 1:
-        return siblings[0](x)
     linears: Sequence[Any] = siblings
     if all(map(is_plain_linear, linears)) and _alike([linear.bias is None for linear in linears]):
-        weight = stacked([linear.weight for linear in linears]).to(compute_dtype(x))
-        return F.linear(x, weight, _bias(linears))
+        dtype, bias = compute_dtype(x), _bias(linears)
+        weight = stacked([linear.weight for linear in linears]).to(dtype)
+        y = TrainedLinear.apply(rows_of(x.to(dtype)), weight, None if bias is None else bias.to(dtype))
+        return y.view(*x.shape[:-1], len(weight))
+    if len(siblings) == 1:
+        return siblings[0](x)
     return torch.cat([project(x, sibling) for sibling in siblings], -1)
 
 
@@ -100,7 +102,7 @@ def _frozen_weight(bases: Sequence[Any]) -> FrozenWeight | None:
     if kind is nn.Linear:
         frozen = all(type(part) is nn.Parameter and not part.requires_grad for part in parts)
         return Dense(parts) if frozen else None
-    states = tuple([getattr(part, "quant_state", None) for part in parts])
+    states = tuple([getattr(base.weight, "quant_state", base.quant_state) for base in bases])  # the layer's under FSDP
     standard = all(state is not None and not getattr(state, "packing_format_for_cpu", False) for state in states)
     return FourBit(parts, states) if standard else None
 

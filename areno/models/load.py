@@ -92,17 +92,22 @@ def starting_model(
 
 
 def trainable_model(
-    recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch.device, written: Sequence[int] = ()
+    recipe: Recipe,
+    tokenizer: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    written: Sequence[int] = (),
+    storage: torch.dtype = torch.float32,
 ) -> Any:
-    """The starting model. Frozen weights are in `dtype`; trainable ones are in float32, so no small update is lost.
+    """The starting model. Frozen weights are in `dtype`; trainable ones are in `storage`, or need float32.
 
     `written` are special tokens that it has to learn to write. Under LoRA, those that it never has get trainable rows.
     """
     if recipe.model.init == "pretrained":
         format_of(load_config(recipe.model), recipe.model.name)  # which refuses one that could never be exported
     _check_adapter_base(recipe)
-    model = base_model(recipe, tokenizer, dtype if recipe.lora else torch.float32, device)
-    return _made_trainable(model, recipe, tokenizer, untrained_tokens(model, written) if recipe.lora else [])
+    model = base_model(recipe, tokenizer, dtype if recipe.lora else storage, device)
+    return _made_trainable(model, recipe, tokenizer, untrained_tokens(model, written) if recipe.lora else [], storage)
 
 
 def outline(recipe: Recipe, tokenizer: Any) -> Any:
@@ -113,7 +118,7 @@ def outline(recipe: Recipe, tokenizer: Any) -> Any:
         warnings.filterwarnings("ignore", ".*non-meta parameter")  # of an adapter's weights, which are not needed
         model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
         _fit_vocabulary(model, settings, len(tokenizer))
-        return _made_trainable(model, recipe.model_copy(update={"model": settings}), tokenizer, [])
+        return _made_trainable(model, recipe.model_copy(update={"model": settings}), tokenizer, [], torch.float32)
 
 
 def _check_adapter_base(recipe: Recipe) -> None:
@@ -122,7 +127,7 @@ def _check_adapter_base(recipe: Recipe) -> None:
         adapter_base.check_base(recipe, _adapter_folder(adapter) if adapter else None)
 
 
-def _made_trainable(model: Any, recipe: Recipe, tokenizer: Any, untrained: list[int]) -> Any:
+def _made_trainable(model: Any, recipe: Recipe, tokenizer: Any, untrained: list[int], storage: torch.dtype) -> Any:
     if recipe.model.adapter:
         model = with_adapter(model, recipe.model.adapter, trainable=True)
         if recipe.lora:
@@ -136,7 +141,9 @@ def _made_trainable(model: Any, recipe: Recipe, tokenizer: Any, untrained: list[
 
     for weight in model.parameters():
         if weight.requires_grad:
-            weight.data = weight.data.to(torch.float32, copy=True)  # which also takes a table off the host
+            wide = torch.promote_types(weight.dtype, storage)
+            # A copy takes a table off the host. A weight that will be sharded stays mapped from its file until then.
+            weight.data = weight.data.to(wide, copy=recipe.train.parallel != "fsdp")
     return model.train()
 
 

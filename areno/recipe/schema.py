@@ -216,8 +216,10 @@ class Train(Section):
     """Rows per optimiser step, over all devices."""
     micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
     """Most tokens in one forward pass on one device. Changes speed and memory only."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """The optimiser."""
+    optimizer: Literal["adamw", "adamw_8bit", "muon", "sgd"] = "adamw"
+    """The optimiser. `adamw_8bit` keeps each moment in a byte; `muon` leaves embeddings and norms to AdamW."""
+    storage: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the trained weights, their gradients and moments. `auto` is bfloat16 where a GPU trains all weights so."""
     lr: NonNegativeFloat = 2e-4
     """Peak learning rate. For dpo, kto and grpo the default is 2e-5; without LoRA, 1e-6, and for the others 2e-5."""
     min_lr: NonNegativeFloat = 0.0
@@ -479,8 +481,12 @@ class Recipe(Section):
     def _agree(self) -> "Recipe":
         if self.model.quantize != "none" and not self.lora:
             raise ValueError("model.quantize: quantized weights are frozen, so it cannot go with `lora: false`")
-        if self.model.quantize != "none" and self.train.parallel == "fsdp":
-            raise ValueError(f"train.parallel: fsdp cannot shard {self.model.quantize} weights; use ddp")
+        if self.model.quantize == "fp8" and self.train.parallel == "fsdp":
+            raise ValueError("train.parallel: fsdp cannot shard fp8 weights; use ddp, or nf4")
+        if self.train.storage == "bfloat16" and (self.lora or self.model.dtype not in ("auto", "bfloat16")):
+            raise ValueError("train.storage: bfloat16 goes with `lora: false` and a model that computes in bfloat16")
+        if self.train.optimizer == "muon" and self.train.parallel == "fsdp":
+            raise ValueError("train.optimizer: muon needs whole matrices, which `parallel: fsdp` splits; use ddp")
         for key in ("eval_answers", "best", "patience"):
             value = getattr(self.train, key)
             if value and value != "auto" and not self.data.eval:

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+from functools import partial
 from typing import Any
 
 import torch
 
 from areno.data.batch import collate
-from areno.engine import packing_leak, patch, set_checkpointing
+from areno.engine import packing_leak, patch
+from areno.engine.patching import patch_model
 from areno.engine.registry import unwrapped
 from areno.engine.wrappers import towers_aside
 from areno.errors import InputError
@@ -16,7 +18,7 @@ from areno.models.adapters import check_adapters
 from areno.models.context import check_context
 from areno.models.folder.source import commit_of, pinned
 from areno.models.load import reading, trainable_model
-from areno.models.precision import chosen_dtype
+from areno.models.precision import chosen_dtype, chosen_storage
 from areno.models.vision.inputs import two_way_keyword
 from areno.models.vision.tower import tower_of
 from areno.objectives.objective import Objective
@@ -24,6 +26,7 @@ from areno.recipe import Recipe, method_of
 from areno.runs.origin import origin_of
 from areno.trainer.distributed import parallel
 from areno.trainer.distributed.devices import Devices
+from areno.trainer.fitting import check_fit
 from areno.trainer.graphs import Shape
 from areno.trainer.learner import Learner
 from areno.trainer.memory import GRAIN, MemoryPlan, filler, plan_memory
@@ -47,13 +50,18 @@ def assemble(
     """Gives the learner, its optimiser, and the facts about them for run.json. `earlier` is that of a run to resume."""
     device, sharded = devices.device, recipe.train.parallel == "fsdp"
     dtype = chosen_dtype(recipe.model, device)
+    # A run resumes as it began, and areno 0.1.0 knew only float32.
+    storage = getattr(torch, earlier.get("storage", "float32")) if earlier else chosen_storage(recipe, dtype, device)
+    if storage not in (dtype, torch.float32):
+        raise InputError(f"cannot resume: the run's weights are in bfloat16, and {devices.name} computes in {dtype}")
     home = torch.device("cpu") if sharded else device  # a model to be sharded need not fit on one device
     with reading("model", recipe.model.name):
         commit = (earlier and earlier["model_revision"]) or commit_of(recipe.model)
     recipe = recipe.model_copy(update={"model": pinned(recipe.model, commit)})
     # A run of areno 0.1.0 trained no such rows, and its checkpoints have none.
     written = earlier.get("added_targets", []) if earlier else schedule.data.added_targets
-    model = trainable_model(recipe, tokenizer, dtype, home, written)
+    devices.each(partial(check_fit, recipe, schedule.data, tokenizer, devices, storage))
+    model = trainable_model(recipe, tokenizer, dtype, home, written, storage)
     objective.prepare(model)
     others = objective.load_frozen(dtype, device)
     for own in (model, *others.values()):
@@ -62,6 +70,7 @@ def assemble(
         "device": devices.name,
         "processes": devices.count,
         "dtype": str(dtype).removeprefix("torch."),
+        "storage": str(storage).removeprefix("torch."),
         "model_class": type(unwrapped(model)).__name__,
         "model_revision": commit,
         "drawn_on": home.type if recipe.model.init == "random" else None,
@@ -78,7 +87,7 @@ def assemble(
         if earlier and earlier["dtype"] == facts["dtype"] and earlier[f"{role}_hash"] != facts[f"{role}_hash"]:
             raise InputError(f"cannot resume: the {role} has other weights than the run started with. Put those back")
 
-    fused = patch(model) if recipe.engine.patch else None
+    fused = patch_model(model, moves_weights=not sharded) if recipe.engine.patch else None
     log.info("%s", fused or "nothing is fused, because engine.patch is false")
     facts["patch"] = {"patched": dict(fused.patched if fused else {}), "skipped": dict(fused.skipped if fused else {})}
     leak = packing_leak(model) if recipe.data.packing else None
@@ -95,7 +104,7 @@ def assemble(
 
     scorer = Scorer(model, dtype, objective.needs)
     scorer.tower = tower_of(model) if has_images else None
-    if not recipe.lora and dtype != torch.float32:
+    if not recipe.lora and dtype != storage:
         # Autocast leaves a lookup alone, and the residual stream would stay in float32 from there on.
         model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
     if sharded:
@@ -111,15 +120,16 @@ def assemble(
         packing=recipe.data.packing and not leak,
         capturable=capturable and not two_way,
     )
-    set_checkpointing(model, plan.checkpointing)
+    plan.apply(model)
     learner = Learner(scorer, tokenizer, devices, plan)
+    learner.remainders = optimizer.remainders()
     if plan.cuda_graphs:
         longest = recipe.data.max_length + method_of(recipe).new_tokens
         learner.capture(filler(min(GRAIN, schedule.data.longest)), longest)
     if recipe.engine.cuda_graphs is True and not learner.plan.cuda_graphs:
         log.warning(
             "no CUDA graphs: they need a GPU, a fused model that never waits for it, and packing, "
-            "and rule out fsdp, offloaded checkpoints, and checkpoints together with dropout"
+            "and rule out fsdp, offloaded checkpoints, and checkpoints together with dropout or long rows"
         )
     if devices.joined and not sharded and not learner.graphs:
         learner.trained = parallel.replicate(scorer, has_unused_weights=has_unused_weights)
@@ -170,9 +180,14 @@ def _describe(facts: dict[str, Any], plan: MemoryPlan) -> str:
     how = [f"{'packed' if plan.packing else 'padded'} micro-batches of up to {plan.micro_batch_tokens:,} tokens"]
     if plan.checkpointing:
         how.append("offloaded checkpointing" if plan.checkpointing == "offload" else "activation checkpointing")
+    if plan.kept_layers:
+        how[-1] += f" of all but the last {plan.kept_layers} layers"
+    if plan.keeps_attention:
+        how.append("attention's outputs kept on the host")
     if plan.cuda_graphs:
         how.append(f"{len(plan.cuda_graphs)} CUDA graphs")
+    kept = ", stored in bfloat16 with compensated updates," if facts["storage"] == "bfloat16" else ""
     return (
-        f"training {facts['trainable_parameters']:,} of {facts['parameters']:,} weights "
+        f"training {facts['trainable_parameters']:,} of {facts['parameters']:,} weights{kept} "
         f"on {devices} in {facts['dtype']}: {', '.join(how)}"
     )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from areno.errors import InputError
+from areno.ops.update import exact
 from areno.runs import atomic, checkpoint
 from areno.runs.claim import foreign_in
 from areno.runs.folder import RunFolder
@@ -60,9 +61,15 @@ def restore(path: Path, optimizer: GuardedOptimizer, model: nn.Module) -> int:
     return checkpoint.step_of(path)
 
 
+@torch.no_grad()
 def restore_weights(path: Path, model: nn.Module) -> None:
+    """Into a model whose trainable weights are in float32, however the run stored them."""
     weights = {f"weight/{name}": weight for name, weight in model.named_parameters() if weight.requires_grad}
     _copy(path, model, weights, "weight/")
+    for saved_name, saved in checkpoint.read_tensors(path):
+        if saved_name.startswith("remainder/"):
+            weight = weights[saved_name.replace("remainder/", "weight/", 1)]
+            weight.copy_(exact(weight, saved.to(weight.device)))
 
 
 @torch.no_grad()

@@ -25,6 +25,7 @@ from areno.models.folder.source import pinned
 from areno.models.folder.weights import Weights
 from areno.models.load import quiet_transformers, stop_router_loss
 from areno.models.start import source_weights, trained_config
+from areno.ops.update import exact
 from areno.recipe import Recipe
 from areno.recipe.schema import Model
 from areno.runs import atomic
@@ -52,6 +53,8 @@ def save_result(path: Path, learner: Learner, recipe: Recipe, record: dict[str, 
     on_host: dict[Tensor, Tensor] = {}  # by weight, so that tied weights stay one tensor
     for tensor in dict.fromkeys(saved.values()):
         gathered = whole(tensor.detach())
+        if tensor in learner.remainders:
+            gathered = exact(gathered.cpu(), whole(learner.remainders[tensor]).cpu())
         if learner.devices.is_main:
             on_host[tensor] = gathered.to("cpu", copy=True)  # a copy is no view of a fused layer's buffer
 

@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from areno.data import Row, balance, micro_batches
 from areno.data.batch import Batch
-from areno.engine import Scores, set_checkpointing
+from areno.engine import Scores
 from areno.errors import RunStoppedError
 from areno.models.precision import autocast
 from areno.models.vision.tower import images_of
@@ -49,6 +50,14 @@ class Learner:
         self.trained: nn.Module = scorer
         """What a training pass calls: the scorer, or DDP around it."""
         self.graphs: Graphs | None = None
+        self.remainders: dict[Tensor, Tensor] = {}
+        """By weight, the low bits that the optimiser keeps beside a bfloat16 one. A result includes them."""
+
+    @property
+    def releases_gradients(self) -> bool:
+        """Whether they are freed between steps. An adapter's are too small to matter, and others hold on to them."""
+        is_held = self.graphs or self.devices.joined or isinstance(self.scorer, FSDPModule)
+        return not (is_held or isinstance(self.model, PeftModel))
 
     def capture(self, filler: Row, longest: int) -> None:
         """Records the plan's CUDA graphs on a made-up row, or gives them up on all devices if one cannot."""
@@ -128,8 +137,13 @@ class Learner:
             self.scorer.train(was_training)
 
     @contextmanager
-    def generating(self) -> Iterator[Any]:
-        with self.evaluating(), parallel.unsharded(self.scorer), autocast(self.devices.device, self.scorer.dtype):
+    def generating(self, *, in_step: bool = False) -> Iterator[Any]:
+        """`in_step` promises that all devices run the same passes, so that sharded layers can stay so."""
+        with (
+            self.evaluating(),
+            parallel.unsharded(self.scorer, layers=not in_step),
+            autocast(self.devices.device, self.scorer.dtype),
+        ):
             yield self.model
 
     def within_memory(self, work: Callable[[], T], rows: Sequence[Row]) -> T:
@@ -151,18 +165,21 @@ class Learner:
         plan = self.plan
         if plan.cuda_graphs:
             self.plan, self.graphs, change = replace(plan, cuda_graphs=()), None, "without CUDA graphs"
+        elif plan.kept_layers:
+            self.plan = replace(plan, kept_layers=plan.kept_layers // 2)
+            change = f"with {plan.kept_layers - self.plan.kept_layers} more layers recomputed"
         elif plan.micro_batch_tokens > longest.token_count:
             tokens = max(plan.micro_batch_tokens // 2, longest.token_count)
             self.plan, change = replace(plan, micro_batch_tokens=tokens), f"with micro-batches of {tokens} tokens"
         elif plan.checkpointing != "offload":
             self.plan = replace(plan, checkpointing="offload" if plan.checkpointing else True)
-            set_checkpointing(self.model, self.plan.checkpointing)
             change = f"with checkpointing: {str(self.plan.checkpointing).lower()}"
         else:
             raise RunStoppedError(
                 f"out of memory on {longest.where} alone, a row of {longest.token_count} tokens. "
                 "A lower data.max_length, or model.quantize: nf4, would need less"
             ) from error
+        self.plan.apply(self.model)
         log.warning("out of memory; trying again %s", change)
 
     def _split(self, rows: Sequence[Row]) -> list[list[Row]]:

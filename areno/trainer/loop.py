@@ -98,7 +98,7 @@ def accumulate(
 
     Every micro-batch on every device is divided by the same count, so how the rows are split does not matter.
     """
-    optimizer.zero_grad()
+    optimizer.zero_grad(release=learner.releases_gradients)
     count, targets = objective.count(rows), sum(row.target_count for row in rows)
     sums: Any = Counter()
     # Devices average their gradients, and the sum is wanted.

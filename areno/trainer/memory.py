@@ -2,7 +2,9 @@
 
 import gc
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Literal
@@ -13,10 +15,13 @@ import torch
 
 from areno.data import Row, TokenSequence, balance, micro_batches
 from areno.engine import set_checkpointing
+from areno.errors import InputError
+from areno.ops.stash import LONG_ROW
 from areno.recipe import Recipe, method_of
 from areno.recipe.schema import Train
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.estimate import MOST_TOKENS, activation_bytes
+from areno.trainer.fitting import free_bytes
 from areno.trainer.graphs import Shape, host_read
 from areno.trainer.schedule import Schedule
 from areno.trainer.scorer import Scorer
@@ -46,6 +51,13 @@ class MemoryPlan:
     packing: bool = False
     checkpointing: bool | Literal["offload"] = False
     cuda_graphs: tuple[Shape, ...] = ()
+    kept_layers: int = 0
+    """So many of the last layers are not recomputed."""
+    keeps_attention: bool = False
+    """Whether attention over a long row is not recomputed either."""
+
+    def apply(self, model: Any) -> None:
+        set_checkpointing(model, self.checkpointing, kept_layers=self.kept_layers, keeps_attention=self.keeps_attention)
 
 
 def plan_memory(
@@ -54,7 +66,9 @@ def plan_memory(
     """Call it once the optimiser's state is allocated. On a GPU it tries passes out, which spoils the gradients."""
     settings, device, method = recipe.train, devices.device, method_of(recipe)
     shares = _sample_shares(schedule, devices.count, method.splits_rows)
-    longest_row = int(schedule.data.column("longest" if method.splits_rows else "tokens")[schedule.visited()].max())
+    visited = schedule.visited()
+    lengths = schedule.data.column("longest" if method.splits_rows else "tokens")[visited]
+    longest_row = int(lengths.max())
     longest = min(longest_row, schedule.data.longest)  # of a sequence; a row may have several
     largest = _round_up(max(_size(share, packing) for share in shares))
     if method.new_tokens:  # these rows are only the prompts
@@ -63,39 +77,52 @@ def plan_memory(
     candidates = _candidates(settings, device, largest, longest_row, packing)
 
     if device.type != "cuda":
-        fitting = (plan for plan in candidates if _fits_host(scorer, plan, longest_row))
-        return devices.on_main(lambda: next(fitting, candidates[-1]))
+        fits = partial(_fits_host, scorer, longest_row=longest_row)
+        return devices.on_main(
+            lambda: _recomputing_least(next(filter(fits, candidates), candidates[-1]), settings, scorer, fits)
+        )
+    if longest >= LONG_ROW:
+        keeps = partial(_has_room_for_attention, scorer, longest_row * devices.count)
+        candidates = devices.on_main(lambda: [replace(plan, keeps_attention=keeps(plan)) for plan in candidates])
     if settings.parallel == "fsdp":  # running out of memory halfway through a sharded pass cannot be undone
         return next((plan for plan in candidates if plan.checkpointing), candidates[0])
 
     buckets = sum(weight.nbytes for weight in scorer.parameters() if weight.requires_grad) if devices.joined else 0
-    room = min(devices.each(_free_bytes)) * HEADROOM - buckets  # DDP's, of gradients
+    room = min(devices.each(free_bytes)) * HEADROOM - buckets  # DDP's, of gradients
     generator = torch.cuda.get_rng_state()
 
     @cache
-    def peak(plan: MemoryPlan) -> float:
-        return max(devices.each(partial(_try_out, scorer, plan, longest, longest_row, device)))
+    def peak(plan: MemoryPlan, releases: bool) -> float:
+        return max(devices.each(partial(_try_out, scorer, plan, longest, longest_row, releases)))
 
-    plan = next((plan for plan in candidates if peak(plan) <= room), candidates[-1])
-    wish = recipe.engine.cuda_graphs
-    if not (wish and capturable and packing) or plan.checkpointing == "offload":
-        return plan
+    def fits_card(plan: MemoryPlan) -> bool:
+        """A step of one micro-batch starts without gradients, if they are freed between steps."""
+        return peak(plan, not (recipe.lora or devices.joined) and plan.micro_batch_tokens >= largest) <= room
+
+    plan = next(filter(fits_card, candidates), None)
+    if plan is None:
+        row = schedule.data[int(visited[lengths.argmax()])]
+        _check_longest_row(scorer, row, longest, longest_row, packing, devices)
+        return candidates[-1]
     # Each graph draws its own random numbers, so a layer that the backward graph runs again would get another dropout.
-    if plan.checkpointing and not torch.equal(generator, torch.cuda.get_rng_state()):
-        return plan
-    if wish == "auto":
-        if method.new_tokens or not _launch_bound(scorer, _passes(shares, plan)):
-            return plan
-        # The next smaller micro-batch with graphs is faster than this one waiting for the host.
-        sizes = [other for other in candidates[candidates.index(plan) :] if other.checkpointing == plan.checkpointing]
-        roomy = next((other for other in sizes[:2] if GRAPH_MEMORY * peak(other) <= room), None)
+    redraws = plan.checkpointing and not torch.equal(generator, torch.cuda.get_rng_state())
+    copies = plan.checkpointing == "offload" or plan.keeps_attention
+    wish = capturable and packing and not (redraws or copies) and recipe.engine.cuda_graphs
+
+    def is_worth_graphs(other: MemoryPlan) -> bool:
+        """The next smaller micro-batch with graphs is faster than this one waiting for the host."""
         trial = scorer.collate([filler(16)], target_count=16).to(device)
-        if roomy is None or (roomy != plan and any(devices.each(partial(host_read, scorer, trial)))):
-            return plan
-        plan = roomy
-    passes = _passes(shares, plan)
+        has_room = other.checkpointing == plan.checkpointing and GRAPH_MEMORY * peak(other, False) <= room
+        return has_room and (other == plan or not any(devices.each(partial(host_read, scorer, trial))))
+
+    captured = plan if wish is True else None
+    if wish == "auto" and not method.new_tokens and _launch_bound(scorer, _passes(shares, plan)):
+        captured = next(filter(is_worth_graphs, candidates[candidates.index(plan) :][:2]), None)
+    if captured is None:
+        return _recomputing_least(plan, settings, scorer, fits_card)
+    passes = _passes(shares, captured)
     count = schedule.steps * len(passes) // len(shares)
-    return replace(plan, cuda_graphs=graph_shapes(passes, plan.micro_batch_tokens, count))
+    return replace(captured, cuda_graphs=graph_shapes(passes, captured.micro_batch_tokens, count))
 
 
 def graph_shapes(passes: Sequence[Shape], most_tokens: int, count: int) -> tuple[Shape, ...]:
@@ -132,6 +159,42 @@ def _candidates(
     return [MemoryPlan(tokens, packing, checkpointing) for checkpointing in modes for tokens in sizes]
 
 
+def _recomputing_least(
+    plan: MemoryPlan, settings: Train, scorer: Scorer, fits: Callable[[MemoryPlan], bool]
+) -> MemoryPlan:
+    """The plan with as many layers kept as fit, if recomputing was the planner's choice."""
+    if settings.checkpointing != "auto" or plan.checkpointing is not True:
+        return plan
+    counts = range(1, scorer.model.config.get_text_config().num_hidden_layers)
+    return replace(plan, kept_layers=bisect_left(counts, True, key=lambda n: not fits(replace(plan, kept_layers=n))))
+
+
+def _has_room_for_attention(scorer: Scorer, tokens: int, plan: MemoryPlan) -> bool:
+    """On the host, beside any offloaded inputs. Pinned memory comes in powers of two, so each may take double."""
+    config = scorer.model.config.get_text_config()
+    size = config.num_hidden_layers * max(tokens, plan.micro_batch_tokens) * config.hidden_size * scorer.dtype.itemsize
+    needed = 2 * size * (2 if plan.checkpointing == "offload" else 1)
+    return bool(plan.checkpointing) and needed <= psutil.virtual_memory().available * HEADROOM
+
+
+def _check_longest_row(
+    scorer: Scorer, row: Row, longest: int, longest_row: int, packing: bool, devices: Devices
+) -> None:
+    """Raises if the row runs out of memory even on the leanest plan, to which a step would fall back."""
+
+    def runs(share: int) -> bool:
+        trial = partial(_try_out, scorer, MemoryPlan(1, packing, "offload"), longest // share, longest_row // share)
+        return max(devices.each(trial)) < math.inf
+
+    if not runs(1):
+        share = next((share for share in (2, 4, 8, 16) if longest >= 2 * share and runs(share)), None)
+        limit = f"`data.max_length: {longest // share}` would fit" if share else "Shorter rows do not fit either"
+        raise InputError(
+            f"{row.where} needs a pass over {longest_row:,} tokens, which does not fit on {devices.name} even with "
+            f"offloaded checkpoints. {limit}; LoRA with `model.quantize: nf4` leaves the most room"
+        )
+
+
 def _size(rows: Sequence[Row], packing: bool) -> int:
     """The tokens in a micro-batch of all these rows, padding included."""
     lengths = [len(sequence) for row in rows for sequence in row.sequences]
@@ -153,36 +216,40 @@ def _passes(shares: Sequence[Sequence[Row]], plan: MemoryPlan) -> list[Shape]:
     return [Shape.of(rows) for share in shares for rows in micro_batches(share, plan.micro_batch_tokens)]
 
 
-def _try_out(scorer: Scorer, plan: MemoryPlan, longest: int, longest_row: int, device: torch.device) -> float:
+def _try_out(scorer: Scorer, plan: MemoryPlan, longest: int, longest_row: int, releases: bool = False) -> float:
     """The bytes that the worst micro-batch takes, beyond what is held between passes."""
     tokens = _round_up(max(plan.micro_batch_tokens, longest_row))
     rows = [filler(longest)] * max(1, tokens // longest)
     size = {"length": tokens, "target_count": tokens} if plan.packing else {}
-    batch = scorer.collate(rows, packing=plan.packing, **size).to(device)
-    set_checkpointing(scorer.model, plan.checkpointing)
+    batch = scorer.collate(rows, packing=plan.packing, **size).to(torch.device("cuda"))
+    plan.apply(scorer.model)
+    before, taken = torch.cuda.memory_allocated(), math.inf
+    if releases:
+        scorer.zero_grad()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    try:
+    with suppress(torch.OutOfMemoryError):
         scorer.rehearse(batch)
-        return torch.cuda.max_memory_allocated() - before
-    except torch.OutOfMemoryError:
-        pass
-    gc.collect()
-    torch.cuda.empty_cache()
-    return math.inf
-
-
-def _free_bytes() -> float:
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    cap = torch.cuda.get_per_process_memory_fraction(torch.cuda.current_device()) * total
-    return min(free, cap - torch.cuda.memory_reserved())
+        taken = torch.cuda.max_memory_allocated() - before
+    if taken == math.inf:
+        gc.collect()
+        torch.cuda.empty_cache()
+    for weight in scorer.parameters():
+        if weight.requires_grad and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+    return taken
 
 
 def _fits_host(scorer: Scorer, plan: MemoryPlan, longest_row: int) -> bool:
     """By estimate, since the system kills a process that tries too much."""
     tokens = max(plan.micro_batch_tokens, longest_row)
-    needed = activation_bytes(scorer.model, tokens, scorer.dtype, fused=False, checkpointing=bool(plan.checkpointing))
+    needed = activation_bytes(
+        scorer.model,
+        tokens,
+        scorer.dtype,
+        fused=False,
+        checkpointing=bool(plan.checkpointing),
+        kept_layers=plan.kept_layers,
+    )
     return needed <= psutil.virtual_memory().available * HEADROOM
 
 

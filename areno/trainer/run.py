@@ -196,15 +196,14 @@ class _Run:
         save_result(path, self.learner, self.recipe, self.record.now("running") | {"steps_done": step})
 
     def _add_samples(self, moment: Literal["before", "after"]) -> None:
-        def answer(model: Any) -> None:
-            save_samples(
-                self.folder.path, moment, answer_samples(model, self.learner.tokenizer, self.recipe, self.data)
-            )
-
         is_split = self.recipe.train.parallel == "fsdp" and self.devices.count > 1  # and may not fit on one device
-        if self.recipe.train.samples and not is_split:
-            with self.learner.generating() as model:
-                self.devices.on_main(partial(answer, model))
+        if self.recipe.train.samples:
+            with self.learner.generating(in_step=is_split) as model:
+                answer = partial(
+                    answer_samples, model, self.learner.tokenizer, self.recipe, self.data, in_step=is_split
+                )
+                answers = self.devices.each(answer)[0] if is_split else self.devices.on_main(answer)
+            self.devices.on_main(partial(save_samples, self.folder.path, moment, answers))
 
     def _open(self) -> None:
         claim.start(self.folder, self.recipe, self.record.now("running"), resumes=self.resumes)

@@ -51,8 +51,9 @@ def test_streams_are_kept_once_a_block():
     assert [layer for layer in range(9) if starts_block(layer, 9)] == [1, 7]
     assert streams_kept(model, inputs) == 4  # of 19: those two, the model's first and the collapse's
     assert_same(loss_and_gradients(model, inputs), expected)
-    set_checkpointing(model, True)
-    assert_same(loss_and_gradients(model, inputs), expected)
+    for kept_layers in (0, 4):
+        set_checkpointing(model, True, kept_layers=kept_layers)
+        assert_same(loss_and_gradients(model, inputs), expected)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])

@@ -29,6 +29,7 @@ from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_m
 from areno.ops.lora.gate_kernels import gate_backward
 from areno.ops.norm import closing_norm
 from areno.ops.rotary import HeadNorm, split_and_rope
+from areno.ops.update import Rule, State, update
 
 CAPABILITY = int(sys.argv[1])
 BINARIES = {}
@@ -114,6 +115,11 @@ def others(dtype):
     head = tensor(128256, 16).detach()
     both_ways(linear_divergence(tensor(8, 16), head, torch.arange(8), teacher, "jsd")[0])
     both_ways(ops.causal_conv1d(tensor(1, 8, 128), tensor(128, 4), tensor(128), seq_idx=DOCUMENTS.seq_idx))
+    weight, codes = tensor(8, 300).detach(), torch.zeros(8, 300, dtype=torch.int8)
+    moments = State(codes if dtype == torch.bfloat16 else None, codes, codes.byte(), torch.zeros(8, 2, 2))
+    update(
+        weight if dtype == torch.bfloat16 else weight.float(), weight, moments, torch.ones(5), Rule((0.9, 0.9), 0, 0)
+    )
     state = {"shape": (64, 64), "dtype": dtype, "blocksize": 64, "code": torch.ones(16), "absmax": torch.ones(64)}
     nf4_kernels.unpack([torch.ones(2048, dtype=torch.uint8)], [SimpleNamespace(**state, nested=False, state2=None)])
 

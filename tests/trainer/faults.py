@@ -8,6 +8,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from areno import api
 from areno.trainer import assemble, learner
@@ -77,3 +78,17 @@ def refuse_capture(only_rank, rank):
     plan_memory = assemble.plan_memory
     assemble.plan_memory = lambda *args, **kwargs: replace(plan_memory(*args, **kwargs), cuda_graphs=(Shape(64, 64),))
     learner.Graphs = record
+
+
+def require_mapped_weights(rank):
+    """Fails unless every weight but an adapter's still lies in its file when the model is sharded."""
+    from areno.trainer.distributed import parallel
+
+    def shard(scorer, devices, original=parallel.shard):
+        files = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
+        spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in files]
+        for name, weight in scorer.named_parameters():
+            assert "lora_" in name or any(weight.data_ptr() in span for span in spans), name
+        original(scorer, devices)
+
+    parallel.shard = shard

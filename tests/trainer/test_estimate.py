@@ -1,6 +1,13 @@
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
 import pytest
 import torch
 
+import areno
 from areno.data import load_tokenizer, prepare
 from areno.errors import InputError
 from areno.models.adapters import add_lora
@@ -14,13 +21,15 @@ from tests import tiny
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("lora", [{}, False])
-def test_weights_and_optimizer_are_those_of_the_loaded_model(tmp_path, lora, optimizer):
-    recipe = load_recipe(tiny.recipe(tmp_path, lora=lora, train={"optimizer": optimizer}))
-    tokenizer = load_tokenizer(recipe)
+@pytest.mark.parametrize(("lora", "dtype"), [({}, "float32"), (False, "float32"), (False, "bfloat16")])
+def test_weights_and_optimizer_are_those_of_the_loaded_model(tmp_path, lora, dtype, optimizer):
+    recipe = load_recipe(
+        tiny.recipe(tmp_path, model={"dtype": dtype}, lora=lora, train={"optimizer": optimizer, "storage": dtype})
+    )
+    tokenizer, dtype = load_tokenizer(recipe), getattr(torch, dtype)
     estimate = estimate_run(recipe, prepare(recipe, tokenizer).train)
-    model = trainable_model(recipe, tokenizer, torch.float32, torch.device("cpu"))
-    held = [tensor for tensor in GuardedOptimizer(model, recipe.train, torch.float32).state().values() if tensor.ndim]
+    model = trainable_model(recipe, tokenizer, dtype, torch.device("cpu"), storage=dtype)
+    held = [tensor for tensor in GuardedOptimizer(model, recipe.train, dtype).state().values() if tensor.ndim]
     held += [weight.grad for weight in model.parameters() if weight.grad is not None]
     assert estimate.weights == sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
     assert estimate.optimizer == sum(tensor.nbytes for tensor in held)
@@ -48,3 +57,49 @@ def test_rows_beyond_the_context_stop_a_model_with_learned_positions(caplog):
         check_context(learned, recipe, 65)
     check_context(tiny.model(max_position_embeddings=tiny.VOCABULARY), recipe, 400)
     assert "400 tokens, but the model's context is 320" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens", "measured"),
+    [
+        ("llama-1b", 8192, 9.6),
+        ("mamba2-370m", 8192, 8.8),
+        ("qwen3.5-0.8b", 8192, 10.1),
+        ("qwen3.5-4b", 4096, 20.1),
+        ("gemma4-e4b", 4096, 27.3),
+    ],
+)
+def test_the_estimate_is_near_the_peaks_measured_on_a_gpu(shape, tokens, measured, tmp_path, monkeypatch):
+    """In GiB, by `scripts/benchmark step`."""
+    config, targets = runpy.run_path(Path(__file__).parents[2] / "scripts/benchmarks/shapes.py")["SHAPES"][shape]
+    model = {"init": "random", "config": config, "dtype": "bfloat16"}
+    sections = {"model": model, "lora": {"rank": 16, "targets": list(targets)}, "train": {"batch_size": tokens // 2048}}
+    recipe = load_recipe(tiny.recipe(tmp_path, **sections))
+    pytest.importorskip("bitsandbytes")  # PEFT imports it, which must not happen beside the make-believe GPU
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H200")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=140e9))
+    monkeypatch.setattr("areno.trainer.estimate.large_tables", lambda *_: {})
+    rows = SimpleNamespace(token_counts=np.array([2048]), longest=2048)
+    assert estimate_run(recipe, rows).fastest / 2**30 == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="limits the host's memory")
+@pytest.mark.parametrize(
+    ("gigabytes", "remedy"),
+    [
+        (9, "With `model.dtype: bfloat16` and `train.storage: bfloat16` it would take"),
+        (5, "With `lora: true` it would take"),
+        (2, "With `lora: true` and `model.quantize: nf4` it would take"),
+        (0.2, "It takes a smaller model"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_before_it_loads(gigabytes, remedy, tmp_path, monkeypatch):
+    """0.67 billion weights, which take 16 bytes each to train in float32."""
+    config = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 3, "head_dim": 896}
+    recipe = tiny.recipe(tmp_path, model={"config": config, "init": "random"}, lora=False)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=gigabytes * 1e9))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    monkeypatch.setattr("areno.trainer.assemble.trainable_model", None)
+    with pytest.raises(InputError, match=rf"needs 10.8 GB .* has {gigabytes:.1f} GB free. {remedy}"):
+        areno.train(recipe)

@@ -1,5 +1,6 @@
 """What only a GPU has: graphs, a host that runs ahead, and a limit on memory."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -11,15 +12,17 @@ from safetensors.torch import load_file
 
 import areno
 from areno import compat
+from areno.errors import InputError
 from areno.models.conformance import tiny_model
 from areno.ops.attention import reference as attention
 from areno.ops.card import Card
 from areno.trainer import loop, memory
+from areno.trainer.distributed.devices import leave
 from areno.trainer.distributed.launch import STORE
 from areno.trainer.logging.journal import Journal
 from areno.trainer.scorer import Scorer
 from tests import tiny
-from tests.trainer.runs import LOOPBACK, record
+from tests.trainer.runs import LOOPBACK, assert_identical, record
 
 pytestmark = pytest.mark.gpu
 
@@ -72,7 +75,7 @@ def test_a_micro_batch_is_halved_to_make_room_for_graphs(tmp_path, monkeypatch, 
     monkeypatch.setattr(memory, "FEWEST_TOKENS", 64)
     tokens = plan(train(tmp_path, "free", train={"steps": 1}))["micro_batch_tokens"]
     monkeypatch.setattr(memory, "_try_out", lambda scorer, plan, *_: plan.micro_batch_tokens)
-    monkeypatch.setattr(memory, "_free_bytes", lambda: room * tokens / memory.HEADROOM)
+    monkeypatch.setattr(memory, "free_bytes", lambda: room * tokens / memory.HEADROOM)
     chosen = plan(train(tmp_path, "tight", train={"steps": 1}))
     assert chosen["cuda_graphs"]
     assert (chosen["micro_batch_tokens"] < tokens) == halved
@@ -198,8 +201,67 @@ def test_a_group_of_one_over_nccl(tmp_path):
         assert_same_curves(tmp_path / name, plain, rel=3e-3)
 
 
+@pytest.mark.parametrize("sections", [{"model": {"quantize": "nf4"}}, {"lora": False}], ids=["nf4", "all"])
+def test_one_shard_follows_the_plain_run(tmp_path, sections):
+    try:
+        sharded = train(tmp_path, "sharded", train={"parallel": "fsdp", "samples": 1}, **sections)
+    finally:
+        leave()
+    assert_same_curves(sharded, train(tmp_path, "plain", **sections), rel=3e-3)
+
+
+def test_one_shard_of_4_bit_experts_follows_the_plain_run(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64}
+    tiny.model_folder(tmp_path / "model", "qwen3_moe", **WIDE, **experts)
+    test_one_shard_follows_the_plain_run(tmp_path, {"model": {"quantize": "nf4"}, "engine": {"cuda_graphs": False}})
+
+
 def test_float16_follows_bfloat16(tmp_path):
     assert_same_curves(train(tmp_path, "half", model={"dtype": "float16"}), train(tmp_path, "plain"), rel=5e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
+def test_bfloat16_storage_follows_float32_and_repeats(tmp_path, optimizer):
+    settings = {"lora": False, "train": {"optimizer": optimizer}}
+    lean, again = (train(tmp_path, name, **settings, engine={"cuda_graphs": False}) for name in ("lean", "again"))
+    assert_identical(lean, again)
+    assert_same_curves(lean, train(tmp_path, "wide", lora=False, train={"storage": "float32"}), rel=3e-3)
+
+
+@pytest.fixture
+def cap():
+    """Leaves the process so many more bytes than it has."""
+
+    def leave(size):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
+
+    yield leave
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def long_rows(folder, name, length):
+    if not (folder / "model").exists():
+        tiny.model_folder(folder / "model", hidden_size=128, intermediate_size=4096, num_hidden_layers=8)
+    tiny.write_jsonl(folder / "long.jsonl", [{"input_ids": [5] * n, "labels": [5] * n} for n in (9, length)])
+    data = {"train": str(folder / "long.jsonl"), "eval": 0, "max_length": length}
+    return train(folder, name, data=data, train={"steps": 2, "batch_size": 1}, engine={"cuda_graphs": False})
+
+
+def test_under_a_cap_only_some_layers_are_recomputed(tmp_path, cap):
+    free = long_rows(tmp_path, "free", 8192)
+    cap(2**30)
+    capped = long_rows(tmp_path, "capped", 8192)
+    assert 0 < plan(capped)["kept_layers"] < 8 and plan(capped)["keeps_attention"]
+    assert tiny.metrics(capped) == tiny.metrics(free)
+
+
+def test_a_row_too_long_for_the_card_is_named_before_the_first_step(tmp_path, cap):
+    cap(2**29)
+    with pytest.raises(InputError, match=r"long.jsonl:2 needs a pass over 262,144 tokens.*data.max_length: \d+"):
+        long_rows(tmp_path, "run", 2**18)
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
 def test_a_step_that_really_runs_out_of_memory_is_tried_again(tmp_path, monkeypatch, caplog):

@@ -240,10 +240,12 @@ def test_nf4_trains_as_its_dequantized_weights_do(tmp_path, monkeypatch, patch, 
         assert tiny.metrics(run, key) == pytest.approx(tiny.metrics(expected, key), rel=1e-3)
 
 
-def test_bfloat16_keeps_updates_too_small_for_it(tmp_path):
-    run = train(tmp_path, lora=False, model={"dtype": "bfloat16"}, train={"lr": 1e-5, "schedule": "constant"})
+@pytest.mark.parametrize(("storage", "lr"), [("float32", 1e-5), ("bfloat16", 2e-4)])
+def test_bfloat16_keeps_updates_too_small_for_it(tmp_path, storage, lr):
+    settings = {"lr": lr, "schedule": "constant", "storage": storage}
+    run = train(tmp_path, lora=False, model={"dtype": "bfloat16"}, train=settings)
     moved = (weights(run)["model.norm.weight"] - 1).abs()  # next to 1, bfloat16 has steps of 4e-3
-    assert 1e-5 < moved.max() < 5e-5
+    assert lr < moved.max() < 5 * lr
 
 
 def test_float16_scales_its_loss_and_backs_off(tmp_path, monkeypatch):

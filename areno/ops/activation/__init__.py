@@ -1,11 +1,14 @@
 """Activations, alone or as the gate of an MLP."""
 
+from functools import partial
+
 from torch import Tensor
 
 from areno.ops.activation import reference
 from areno.ops.activation.reference import FUNCTIONS, Gate
 from areno.ops.backend import use_triton
 from areno.ops.checks import check
+from areno.ops.rebuild import rebuildable
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
@@ -25,9 +28,9 @@ def activate_and_mul(x: Tensor, form: Gate) -> Tensor:
         raise ValueError(f"x: expected an even last dimension, gate and up, got shape {list(x.shape)}")
     if not use_triton(x):
         return reference.activate_and_mul(x, form)
-    from areno.ops.activation.kernels import Activation
+    from areno.ops.activation.kernels import Activation, launch
 
-    return Activation.apply(x, form)
+    return rebuildable(Activation.apply(x, form), partial(launch, dy=None, form=form), x)
 
 
 def silu(x: Tensor) -> Tensor:

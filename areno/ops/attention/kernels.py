@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from areno.ops import stash
 from areno.ops.attention.backward import attention_key_value_gradients, attention_query_gradient
 from areno.ops.attention.forward import attention_forward
 from areno.ops.attention.tiles import LARGEST_TILE
@@ -58,12 +59,18 @@ class CausalAttention(torch.autograd.Function):
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         (batch, length, heads, dim), (kv_heads, v_dim) = q.shape, v.shape[2:]
         padded = ceil_div(length, LARGEST_TILE.value) * LARGEST_TILE.value
-        out, lse = q.new_empty(batch, length, heads, v_dim), q.new_empty(batch, heads, padded, dtype=torch.float32)
         ctx.sizes = (length, window, scale, heads, kv_heads, dim, v_dim, softcap)
         tile, columns = _tiles(q, v)[0], min(tile_width(v_dim), MOST_COLUMNS)
         grid = (batch * heads, padded // tile["QUERIES"], ceil_div(v_dim, columns))
-        keys, values = _whole_heads(k, tile["KEYS"]), in_tiles(v, tile["KEYS"], columns)
-        attention_forward[grid](q, keys, values, starts, sinks, out, lse, *ctx.sizes, columns, **tile)
+
+        def attend() -> tuple[Tensor, Tensor]:
+            out, lse = q.new_empty(batch, length, heads, v_dim), q.new_empty(batch, heads, padded, dtype=torch.float32)
+            keys, values = _whole_heads(k, tile["KEYS"]), in_tiles(v, tile["KEYS"], columns)
+            attention_forward[grid](q, keys, values, starts, sinks, out, lse, *ctx.sizes, columns, **tile)
+            return out, lse
+
+        layer = stash.current()
+        out, lse = layer.once(attend) if layer and layer.keeps_attention and window >= stash.LONG_ROW else attend()
         ctx.save_for_backward(k, v, sinks, starts, ends, out, lse, *to_save(ctx, q))
         return out
 

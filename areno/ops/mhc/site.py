@@ -58,7 +58,7 @@ class Post(torch.autograd.Function):
         ctx: Any, y: Tensor, post: Tensor, mixed: Tensor, factors: tuple[Tensor, Tensor | None], site: Any
     ) -> Tensor:
         ctx.save_for_backward(y, post)
-        ctx.site = site
+        ctx.site, ctx.is_checkpointed = site, compat.is_checkpointing()
         X, comb = factors
         return site.passes.post_forward(y, X, post, comb)
 
@@ -72,7 +72,8 @@ class Post(torch.autograd.Function):
 def source_of(X: Tensor) -> Any:
     """The `Post` that X can be rebuilt from, or None."""
     # Activation checkpointing hands each saved tensor out once, and keeps less than blocks would anyway.
-    return X.grad_fn if compat.was_made_by(X, Post) and not compat.is_checkpointing() else None
+    source: Any = X.grad_fn
+    return source if compat.was_made_by(X, Post) and not (source.is_checkpointed or compat.is_checkpointing()) else None
 
 
 def _rebuild(site: Any) -> Tensor:

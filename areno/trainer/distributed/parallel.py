@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,19 +13,35 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from areno import compat
+from areno.errors import InputError
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.scorer import Scorer
 
 
 def shard(scorer: Scorer, devices: Devices) -> None:
     """FSDP2: each device keeps a part of every weight, and gathers a layer's weights while that layer runs."""
+    if len({weight.dtype for weight in scorer.parameters() if weight.requires_grad}) > 1:
+        raise InputError(
+            "train.parallel: fsdp takes one dtype, and some weights need float32. Set train.storage: float32"
+        )
     if not dist.is_initialized():
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     mesh = init_device_mesh(devices.device.type, (devices.count,))
+    _expose_four_bit_weights(scorer.model, devices.device)
     for layer in _layers(scorer.model):
         fully_shard(layer, mesh=mesh)
     # The embeddings and the head stay with the root, because the fused loss reads the head's weight from outside it.
     fully_shard(scorer, mesh=mesh, reshard_after_forward=True)
+
+
+def _expose_four_bit_weights(model: nn.Module, device: torch.device) -> None:
+    """FSDP makes plain parameters of floats. So the packed bytes pose as those, and the scales stay with the layer."""
+    for name, weight in list(model.named_parameters()):
+        if (state := getattr(weight, "quant_state", None)) is not None:
+            layer: Any = model.get_submodule(name.removesuffix(".weight"))
+            state.to(device)
+            layer.quant_state, layer.quant_storage = state, torch.bfloat16
+            layer.weight = nn.Parameter(weight.data.flatten().view(torch.bfloat16)[:, None], requires_grad=False)
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
@@ -39,9 +56,12 @@ def _layers(model: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def unsharded(scorer: Scorer) -> Iterator[None]:
-    """Whole weights on every device, so that each can run as many forward passes as it likes."""
-    modules = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
+def unsharded(scorer: Scorer, *, layers: bool = True) -> Iterator[None]:
+    """Whole weights on every device, so that each can run as many forward passes as it likes.
+
+    Without the `layers`, the model need not fit on one device, but all devices must run the same number of passes.
+    """
+    modules = [module for module in (scorer.modules() if layers else [scorer]) if isinstance(module, FSDPModule)]
     for module in modules:
         module.set_reshard_after_forward(False, recurse=False)
         module.unshard()

@@ -7,14 +7,14 @@ from torch.distributed.tensor import DTensor
 from areno import compat
 from areno.recipe.schema import Train
 from areno.trainer.distributed.devices import whole
-from areno.trainer.optim import OPTIMIZERS
+from areno.trainer.optim import OPTIMIZERS, projection_weights
 
 FIRST_LOSS_SCALE = 2.0**12
 STEPS_TO_DOUBLE_SCALE = 200
 
 
 class GuardedOptimizer:
-    """Owns the trainable weights, which are float32. Their gradients and the optimiser's state are allocated here.
+    """Owns the trainable weights. Their gradients and the optimiser's state are allocated here.
 
     Under FSDP the optimiser gets this device's shards as plain tensors, so it need not know of sharding.
     """
@@ -26,13 +26,15 @@ class GuardedOptimizer:
             name: weight for name, weight in model.named_parameters() if weight.requires_grad
         }
         self._shards = {name: _shard(weight) for name, weight in self.weights.items()}
-        by_decay: dict[float, list[tuple[str, Tensor]]] = {}
+        projections = projection_weights(model)
+        alike: dict[tuple[float, bool], list[tuple[str, Tensor]]] = {}
         for name, weight in self.weights.items():
             weight.grad = torch.zeros_like(weight)
             decay = settings.weight_decay if weight.ndim > 1 else 0.0  # not for norms and biases
-            by_decay.setdefault(decay, []).append((name, self._shards[name]))
-        groups = [{"params": named, "weight_decay": decay} for decay, named in by_decay.items()]
-        self.optimizer = OPTIMIZERS[settings.optimizer].make(groups, settings)
+            alike.setdefault((decay, weight in projections), []).append((name, self._shards[name]))
+        groups = [{"params": named, "weight_decay": key[0], "is_projection": key[1]} for key, named in alike.items()]
+        choice, is_wide = OPTIMIZERS[settings.optimizer], all(w.dtype == torch.float32 for w in self.weights.values())
+        self.optimizer = (choice.for_float32 if is_wide else choice.for_any)(groups, settings)
 
         device = next(iter(self.weights.values())).device
         self._scales_loss = dtype == torch.float16
@@ -44,11 +46,11 @@ class GuardedOptimizer:
     @torch.no_grad()
     def step(self, loss: Tensor, lr: float) -> dict[str, Tensor]:
         """Applies the gradients, unless they or `loss` are not finite. Gives scalars to log."""
-        norms = torch.stack(compat.foreach_norm([weight.grad for weight in self.weights.values()]))
+        gradients = self._shard_gradients()
+        norms = torch.stack(compat.foreach_norm([weight.grad for weight in self.weights.values()], dtype=torch.float32))
         norm = whole(torch.linalg.vector_norm(norms)) / self.loss_scale
         finite = (norm + loss).isfinite()
         excess = (norm / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else 1
-        gradients = self._shard_gradients()
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         if finite.is_cuda and compat.can_skip_on_device(self.optimizer):
@@ -64,9 +66,15 @@ class GuardedOptimizer:
         return {"grad_norm": norm, "loss_scale": used}
 
     @torch.no_grad()
-    def zero_grad(self) -> None:
-        """In place, because CUDA graphs add to these very tensors."""
-        compat.foreach_zero_(self._shard_gradients())
+    def zero_grad(self, *, release: bool = False) -> None:
+        """In place, because CUDA graphs and DDP add to these very tensors.
+
+        With `release` they are freed instead. The backward pass then makes each as the activations make room for it.
+        """
+        if release:
+            self.optimizer.zero_grad()
+        else:
+            compat.foreach_zero_(self._shard_gradients())
 
     @torch.no_grad()
     def state(self) -> dict[str, Tensor]:
@@ -81,6 +89,10 @@ class GuardedOptimizer:
                 if kind != "step":
                     tensors[f"{kind}/{name}"] = _sharded_like(weight, kept)
         return tensors
+
+    def remainders(self) -> dict[Tensor, Tensor]:
+        state = self.state()
+        return {weight: state[key] for name, weight in self.weights.items() if (key := f"remainder/{name}") in state}
 
     def reset_counts(self) -> None:
         """Sets each weight's count of steps to `updates`. Call it after writing to the tensors of `state`."""
@@ -106,8 +118,10 @@ class GuardedOptimizer:
     def _shard_gradients(self) -> list[Tensor]:
         """Gives each shard its part of the gradient, which FSDP may have moved since the last step."""
         for weight, shard in zip(self.weights.values(), self._shards.values(), strict=True):
+            if weight.grad is None:  # it was released, and the step has not used the weight
+                weight.grad = torch.zeros_like(weight)
             if shard is not weight:
-                shard.grad = _shard(weight.grad)  # type: ignore[arg-type]
+                shard.grad = _shard(weight.grad)
         return [shard.grad for shard in self._shards.values()]  # type: ignore[misc]
 
     def _adapt_scale(self, finite: Tensor, overflowed: Tensor) -> None:
@@ -123,7 +137,8 @@ def _shard(tensor: Tensor) -> Tensor:
 
 
 def _sharded_like(weight: Tensor, shard: Tensor) -> Tensor:
-    """The inverse of `_shard`, for a tensor with one value for each of the weight's."""
+    """The inverse of `_shard`, for a tensor with as many rows as the weight."""
     if not isinstance(weight, DTensor):
         return shard
-    return DTensor.from_local(shard, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+    full = torch.empty(len(weight), *shard.shape[1:], device="meta")
+    return DTensor.from_local(shard, weight.device_mesh, weight.placements, shape=full.shape, stride=full.stride())

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+from areno.runs import samples
 from tests import tiny
 from tests.trainer import faults
 from tests.trainer.runs import (
@@ -47,12 +48,32 @@ def test_two_processes_give_the_result_of_one(folder, tmp_path, parallel, traine
     assert printed.count("on 2 x cpu") == 1
     assert "Warning" not in printed
     assert_same_result(tmp_path / "two", folder / trained)
+    assert (tmp_path / "two" / samples.FILE).read_text() == (folder / trained / samples.FILE).read_text()
 
     killed = [*command, f"output={tmp_path / 'killed'}"]
     status, _ = Command(*killed, ranks=2, prepare=partial(faults.signal_after_step, 4, signal.SIGKILL)).wait()
     assert status == -signal.SIGKILL
     assert "resuming after step 2" in finish(*killed, "--resume", ranks=2)
     assert_identical(tmp_path / "killed", tmp_path / "two")
+
+
+@pytest.mark.parametrize("patch", ["true", "false"])
+def test_sharded_4_bit_weights_give_the_result_of_one_process(tmp_path, patch):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
+    tiny.model_folder(tmp_path / "model", "qwen3_moe", hidden_size=64, mlp_only_layers=[0], **experts)
+    recipe = recipe_file(tmp_path, train=TRAIN | {"steps": 2}, model={"quantize": "nf4"})
+    command = ["train", recipe, f"engine.patch={patch}"]
+    finish(*command, f"output={tmp_path / 'one'}")
+    finish(*command, f"output={tmp_path / 'two'}", "train.parallel=fsdp", "train.checkpointing=true", ranks=2)
+    assert_same_result(tmp_path / "two", tmp_path / "one")
+    assert (tmp_path / "two" / samples.FILE).read_text() == (tmp_path / "one" / samples.FILE).read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory maps")
+@pytest.mark.parametrize("trained", ["lora", "all"])
+def test_no_process_copies_the_weights_before_it_takes_its_shard(folder, tmp_path, trained):
+    command = ["train", folder / f"{trained}.yaml", f"output={tmp_path}", "train.parallel=fsdp", "train.steps=1"]
+    finish(*command, "train.samples=0", ranks=2, prepare=faults.require_mapped_weights)
 
 
 def test_ddp_with_weights_that_no_pass_uses(tmp_path):

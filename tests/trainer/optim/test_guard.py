@@ -21,7 +21,7 @@ def test_the_table_has_every_name_that_a_recipe_takes():
 @pytest.mark.parametrize("name", PLAIN)
 def test_it_clips_and_skips_and_its_state_resumes(name, device, monkeypatch):
     """RMSprop stands for a new line in the table, of an optimiser that cannot skip on the device."""
-    monkeypatch.setitem(OPTIMIZERS, "rmsprop", Choice(lambda groups, settings: torch.optim.RMSprop(groups), 4))
+    monkeypatch.setitem(OPTIMIZERS, "rmsprop", Choice(lambda groups, settings: torch.optim.RMSprop(groups), None))
     model, settings = torch.nn.Linear(5, 3, device=device), Train.model_construct(optimizer=name, weight_decay=0.1)
     truth, guard = copy.deepcopy(model).double(), GuardedOptimizer(model, settings, torch.float32)
     plain = PLAIN[name](
