@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from areno.errors import InputError
 from areno.export.fidelity import probe, require_close
 from areno.export.llama_cpp import LlamaCpp
 from areno.export.merged import Written, write_merged
@@ -14,7 +15,7 @@ from areno.models.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
-FILE = "model.gguf"
+FILE, PROJECTOR = "model.gguf", "mmproj-model.gguf"
 
 HALF_PRECISION = 0.1
 """llama.cpp rounds activations and its cache to 16 bits. A wrong layout or a lost tensor is off by about 1."""
@@ -35,8 +36,23 @@ def write_gguf(
             error = None if error is None else _compare(saved, tools, folder / FILE, written, torch.inf)
         else:
             converted.rename(folder / FILE)
+        if saved.run and "images" in saved.run.record["data"]["train"]:
+            _write_projector(saved, tools, Path(scratch), folder / PROJECTOR, dtype or "float16")
     (folder / "Modelfile").write_text(modelfile(saved.encoder, FILE), encoding="utf-8")
     return error
+
+
+def _write_projector(saved: SavedModel, tools: LlamaCpp, merged: Path, file: Path, dtype: str) -> None:
+    """llama.cpp keeps the vision tower in a file of its own, which its programs take as --mmproj."""
+    try:
+        tools.convert(merged, file, dtype, saved.recipe.output.name, "--mmproj")
+    except InputError as error:
+        file.unlink(missing_ok=True)
+        log.warning("the export takes text only, since the converter makes no projector for this model: %s", error)
+        return
+    log.info("give llama.cpp --mmproj %s for images. That file is not read back", file.name)
+    if saved.recipe.model.processor:
+        log.warning("llama.cpp prepares images by its own rules, so `model.processor` may not hold there")
 
 
 def _compare(saved: SavedModel, tools: LlamaCpp, file: Path, written: Written, tolerance: float) -> float | None:

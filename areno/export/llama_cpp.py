@@ -58,8 +58,8 @@ class LlamaCpp:
     def program(self, name: str) -> str | None:
         return shutil.which(name, path=os.pathsep.join(map(str, self.folders)))
 
-    def convert(self, model: Path, to: Path, dtype: str, name: str) -> None:
-        options = ["--outfile", to, "--outtype", FILE_TYPES[dtype], f"--model-name={name}"]
+    def convert(self, model: Path, to: Path, dtype: str, name: str, *flags: str) -> None:
+        options = ["--outfile", to, "--outtype", FILE_TYPES[dtype], f"--model-name={name}", *flags]
         _run(CONVERTER, [sys.executable, self.converter, model, *options])
 
     def quantize(self, model: Path, to: Path, kind: str) -> None:
