@@ -43,6 +43,11 @@ def towers(root: Any) -> dict[str, nn.Module]:
     return {} if text is root else dict(below(root, ""))
 
 
+def vision_towers(root: Any) -> dict[str, nn.Module]:
+    """Those of the towers that an image goes through, whether or not they are set aside."""
+    return {path: tower for path, tower in (towers_aside(root) or towers(root)).items() if "audio" not in path}
+
+
 def text_modules(root: Any) -> dict[str, nn.Module]:
     """`named_modules` without the towers, which reuse both the classes and the names of the language model."""
     others = {module for tower in towers(root).values() for module in tower.modules()}
@@ -83,12 +88,13 @@ def towers_aside(root: Any) -> dict[str, nn.Module]:
 @contextmanager
 def with_towers(root: Any) -> Iterator[None]:
     """The towers that were set aside are submodules again, as saving needs."""
-    for path, tower in vars(root).pop("towers_aside", {}).items():
+    for path, tower in (aside := vars(root).pop("towers_aside", {})).items():
         setattr(*_holder(root, path), tower)
     try:
         yield
     finally:
-        set_towers_aside(root)
+        if aside:
+            set_towers_aside(root)
 
 
 def _holder(root: nn.Module, path: str) -> tuple[nn.Module, str]:

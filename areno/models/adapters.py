@@ -22,7 +22,7 @@ from areno.engine.wrappers import is_wrapper, published_name
 from areno.errors import InputError
 from areno.layers.four_bit_experts import adapting_four_bit_experts
 from areno.layers.role import role_of
-from areno.models.targets import adaptable_layers, ends_in, peft_targets, short_names, target_names
+from areno.models.targets import adaptable_layers, ends_in, peft_targets, short_names, target_names, vision_pattern
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ def add_lora(
     dora: bool = False,
     rslora: bool = False,
     experts: bool = False,
+    vision: bool = False,
     **peft_options: Any,
 ) -> PeftModel:
     """Freezes the model and adapts `targets`, as `lora.targets` gives them. A model on the meta device will do."""
@@ -48,10 +49,11 @@ def add_lora(
         if plugin is None or not plugin.expert_targets:
             raise InputError(f"lora.experts: areno knows of no experts in a {model.config.model_type} model; remove it")
         peft_options["target_parameters"] = list(plugin.expert_targets)
+    modules = peft_targets(model, names)
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     config = LoraConfig(
         task_type=task_of(model), r=rank, lora_alpha=alpha, lora_dropout=dropout,
-        target_modules=peft_targets(model, names),
+        target_modules=f"{modules}|{vision_pattern(model)}" if vision else modules,
         use_dora=dora, use_rslora=rslora, fan_in_fan_out=transposed, **peft_options,
     )  # fmt: skip
     if refusal := why_peft_refuses(model, names):

@@ -136,7 +136,8 @@ def _made_trainable(model: Any, recipe: Recipe, tokenizer: Any, untrained: list[
             model = model.merge_and_unload().requires_grad_()
     elif recipe.lora:
         model = add_lora(model, **recipe.lora.model_dump(), **token_options(model, recipe, tokenizer, untrained))
-    set_towers_aside(unwrapped(model))
+    if not (recipe.lora and recipe.lora.vision):
+        set_towers_aside(unwrapped(model))
     _complete(model, recipe)
 
     for weight in model.parameters():

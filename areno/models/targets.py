@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from areno.engine.registry import plugin_for
-from areno.engine.wrappers import language_model, path_of, text_modules
+from areno.engine.wrappers import language_model, path_of, text_modules, vision_towers
 from areno.errors import InputError
 from areno.recipe.schema import is_pattern
 
@@ -57,6 +57,15 @@ def peft_targets(model: Any, names: Collection[str]) -> list[str] | str:
     outside = [path for path in paths if not path.startswith(inside)]
     patterns = [rf"{re.escape(inside)}(.*\.)?({'|'.join(map(re.escape, names))})", *map(re.escape, whole + outside)]
     return "|".join(patterns)
+
+
+def vision_pattern(model: Any) -> str:
+    """Matches the linear layers of the vision tower and its projector, which is what `lora.vision` adds."""
+    layers = (own for path, tower in vision_towers(model).items() for own in tower.named_modules(prefix=path))
+    paths = [re.escape(path) for path, layer in layers if isinstance(layer, nn.Linear)]
+    if not paths:
+        raise InputError(f"lora.vision: a {model.config.model_type} model has no vision tower; remove it")
+    return "|".join(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", path) for path in paths))
 
 
 def adaptable_layers(model: Any) -> dict[str, nn.Module]:

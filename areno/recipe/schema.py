@@ -173,13 +173,15 @@ class Lora(Section):
     """Dropout on an adapter's input."""
     targets: Literal["auto", "all-linear"] | Annotated[list[Name], Field(min_length=1), OneOrMore()] = "auto"
     """The layers to adapt: names such as `[q_proj, v_proj, lm_head]`, or regular expressions for their whole paths.
-    `auto` takes the blocks' projections, and `all-linear` every linear layer but the head. Towers are never adapted."""
+    `auto` takes the blocks' projections, and `all-linear` every linear layer but the head. None is in a tower."""
     dora: bool = False
     """Also learns each output's magnitude (DoRA)."""
     rslora: bool = False
     """Scales by `alpha / sqrt(rank)` instead (rsLoRA)."""
     experts: bool = False
     """Also adapts the experts of a mixture-of-experts model."""
+    vision: bool = False
+    """Also adapts the linear layers of the vision tower and its projector. Needs rows with images."""
 
     @model_validator(mode="after")
     def _experts_are_plain(self) -> "Lora":
@@ -481,6 +483,8 @@ class Recipe(Section):
     def _agree(self) -> "Recipe":
         if self.model.quantize != "none" and not self.lora:
             raise ValueError("model.quantize: quantized weights are frozen, so it cannot go with `lora: false`")
+        if self.model.quantize != "none" and self.lora and self.lora.vision:
+            raise ValueError("lora.vision: a quantized model's tower cannot be adapted; remove it or `model.quantize`")
         if self.model.quantize == "fp8" and self.train.parallel == "fsdp":
             raise ValueError("train.parallel: fsdp cannot shard fp8 weights; use ddp, or nf4")
         if self.train.storage == "bfloat16" and (self.lora or self.model.dtype not in ("auto", "bfloat16")):

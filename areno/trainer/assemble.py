@@ -104,6 +104,9 @@ def assemble(
 
     scorer = Scorer(model, dtype, objective.needs)
     scorer.tower = tower_of(model) if has_images else None
+    if recipe.lora and recipe.lora.vision and not (scorer.tower and scorer.tower.trains):
+        lack = "model.adapter has no layers in the tower" if has_images else "no row has an image"
+        raise InputError(f"lora.vision: {lack}, so the tower would learn nothing; remove it")
     if not recipe.lora and dtype != storage:
         # Autocast leaves a lookup alone, and the residual stream would stay in float32 from there on.
         model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.to(dtype))
@@ -118,7 +121,7 @@ def assemble(
         schedule,
         devices,
         packing=recipe.data.packing and not leak,
-        capturable=capturable and not two_way,
+        capturable=capturable and not two_way and not (scorer.tower and scorer.tower.trains),
     )
     plan.apply(model)
     learner = Learner(scorer, tokenizer, devices, plan)

@@ -8,7 +8,7 @@ from areno.data import load_tokenizer, prepare
 from areno.data.images.processor import FAMILIES
 from areno.engine import Needs, set_checkpointing
 from areno.engine.registry import unwrapped
-from areno.engine.wrappers import language_model
+from areno.engine.wrappers import language_model, set_towers_aside, vision_towers
 from areno.inference.generation import generate
 from areno.inference.questions import questions
 from areno.models.conformance import assert_same
@@ -35,8 +35,9 @@ def gradients(model, loss):
 
 @pytest.mark.parametrize("case", CASES)
 def test_ids_loss_gradients_and_answers_are_those_of_stock_transformers(case, tmp_path, monkeypatch, device):
+    """The tower has adapters at first, and is then frozen."""
     family, config = CASES[case]
-    recipe = load_recipe(seeing.recipe(tmp_path, family, monkeypatch, config=config))
+    recipe = load_recipe(seeing.recipe(tmp_path, family, monkeypatch, config=config, lora={"vision": True}))
     tokenizer, stock = load_tokenizer(recipe), seeing.processor(family)
     data = prepare(recipe, tokenizer)
     rows, model = list(data.train), trainable_model(recipe, tokenizer, torch.float32, device)
@@ -62,9 +63,18 @@ def test_ids_loss_gradients_and_answers_are_those_of_stock_transformers(case, tm
     def check(**layout):
         assert_same(gradients(model, -scorer(scorer.collate(rows, **layout).to(device)).logprobs.sum()), expected)
 
+    set_checkpointing(model, True)
     check(packing=False)
     assert not areno.patch(model).skipped
-    set_checkpointing(model, True)
+    check()
+
+    in_tower = [name for name in expected if any(f".{path}." in name for path in vision_towers(unwrapped(model)))]
+    assert any(expected[name].any() for name in in_tower)
+    expected = {name: own for name, own in expected.items() if name not in in_tower}
+    set_towers_aside(unwrapped(model))
+    set_checkpointing(model, False)
+    del unwrapped(model).image_tower
+    scorer.tower = tower_of(model)
     check(length=sum(row.token_count for row in rows) + 9, target_count=99)
 
     asked = [questions(row, data.encoder, 0)[-1] for row in rows]

@@ -80,6 +80,46 @@ def test_resuming_is_exact_without_the_cached_features_and_notices_a_changed_ima
     assert [own["step"] for own in steps if "loss" in own] == [3, 4]
 
 
+def test_an_adapted_tower_is_saved_and_merged(tmp_path, monkeypatch):
+    rows = pairs(tmp_path, answer=0)
+    run = areno.train(seeing.recipe(tmp_path, "gemma3", monkeypatch, rows, lora={"vision": True}, train={"steps": 3}))
+    assert shell.areno("export", run, "--to", tmp_path / "merged").status == 0
+    base, merged = (AutoModelForImageTextToText.from_pretrained(tmp_path / name) for name in ("model", "merged"))
+    assert not all(map(torch.equal, base.model.vision_tower.parameters(), merged.model.vision_tower.parameters()))
+    losses = []
+    for row in rows:
+        messages = [seeing.said("user", tmp_path / row["image"], "stone?"), seeing.said("assistant", row["answer"])]
+        inputs = seeing.stock_inputs(seeing.processor("gemma3"), messages)
+        logits, ids = merged(**inputs).logits[0], inputs["input_ids"][0]
+        start = seeing.stock_inputs(seeing.processor("gemma3"), messages[:1], add_generation_prompt=True)[
+            "input_ids"
+        ].numel()
+        losses += torch.nn.functional.cross_entropy(logits[start - 1 : -2], ids[start:-1], reduction="none").tolist()
+    assert sum(losses) / len(losses) == pytest.approx(tiny.metrics(run, "eval_loss")[-1], abs=1e-3)
+
+    text = [{"prompt": "red", "response": "blue"}]
+    with pytest.raises(InputError, match=r"lora\.vision: no row has an image"):
+        areno.train(seeing.recipe(tmp_path, "gemma3", monkeypatch, text, lora={"vision": True}), overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({"lora": False}, 1e-4),
+        ({"engine": {"patch": False}}, 1e-4),
+        ({"model": {"dtype": "bfloat16"}}, 0.02),
+        ({"model": {"quantize": "nf4"}}, 0.1),
+    ],
+    ids=str,
+)
+def test_other_settings_start_from_the_same_loss(settings, tolerance, tmp_path, monkeypatch):
+    losses = []
+    for own in ({}, settings):
+        recipe = seeing.recipe(tmp_path, "gemma3", monkeypatch, train={"steps": 1}, data={"eval": None}, **own)
+        losses += tiny.metrics(areno.train(recipe, overwrite=True))
+    assert losses[1] == pytest.approx(losses[0], rel=tolerance)
+
+
 def test_dpo_keeps_a_reference_for_each_image(tmp_path, monkeypatch):
     rows = [row | {"chosen": "red", "rejected": "blue"} for row in pairs(tmp_path)]
     run = areno.train(seeing.recipe(tmp_path, "gemma3", monkeypatch, rows, method="dpo", train={"steps": 2}))

@@ -1,4 +1,4 @@
-"""A frozen vision tower: images in, features out. Threads decode the next images while the device computes."""
+"""A vision tower: images in, features out. Threads decode the next images while the device computes."""
 
 import inspect
 from collections import deque
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from areno.compat import tree_leaves
 from areno.data import Row
@@ -16,7 +17,7 @@ from areno.data.cache import cache_folder, most_bytes
 from areno.data.images.image import Image
 from areno.data.images.processor import THREADS, Processor
 from areno.engine.registry import unwrapped
-from areno.engine.wrappers import is_wrapper, towers, towers_aside
+from areno.engine.wrappers import is_wrapper, vision_towers
 from areno.errors import InputError
 from areno.models.precision import autocast, chosen_dtype
 from areno.models.vision.cache import FeatureCache
@@ -57,7 +58,9 @@ class Tower:
         self.depth = 1 + len(getattr(root.config.vision_config, "deepstack_visual_indexes", None) or ())
         self.later: list[Image] = []
         """Those of the next step, to be decoded once the expected ones are."""
-        self._parts = [part for path, part in (towers_aside(root) or towers(root)).items() if "audio" not in path]
+        self._parts = list(vision_towers(root).values())
+        self.trains = any(weight.requires_grad for part in self._parts for weight in part.parameters())
+        """If so, features carry gradients, and none are kept."""
         self._arguments = inspect.signature(root.model.get_image_features).parameters.keys()
         self._cache = FeatureCache(cache_folder().with_name("features"), most_bytes())
         self._threads = ThreadPoolExecutor(THREADS)
@@ -86,6 +89,8 @@ class Tower:
         self._look_ahead()
         if isinstance(prepared, Tensor):
             return prepared.to(self.device, non_blocking=True)
+        if self.trains:  # the backward pass runs the tower again, so only one image's activations exist at a time
+            return checkpoint(self._compute, image, prepared, use_reentrant=False)
         features = self._compute(image, prepared)
         self._writes.append(self._threads.submit(self._cache.put, image, features))  # the copy waits for the device
         while self._writes and (self._writes[0].done() or len(self._writes) > MOST_AHEAD or self.device.type == "cpu"):
@@ -104,7 +109,6 @@ class Tower:
         made = self.processor.tensors(image)
         return {name: tensor for name, tensor in made.items() if name in self._arguments}
 
-    @torch.no_grad()
     def _compute(self, image: Image, inputs: dict[str, Tensor]) -> Tensor:
         self._to_device()
         dtype = next(own.dtype for part in self._parts for own in part.parameters() if own.is_floating_point())
