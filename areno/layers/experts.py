@@ -70,6 +70,17 @@ def run_experts(
     return routed_mlp(hidden_states.to(dtype), chosen, weights, gate_up, down, gate).to(hidden_states.dtype)
 
 
+def active_weights(model: Any) -> int:
+    """The weights that one token meets: all but those of the experts that it did not choose."""
+    config = model.config.get_text_config()
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+    count = model.num_parameters()
+    for name, weight in model.named_parameters():
+        if weight.ndim == 3 and name.endswith(PROJECTIONS):
+            count += weight.shape[1:].numel() * (chosen * (1 if weight.is_floating_point() else 2) - len(weight))
+    return count
+
+
 def _projection(experts: Any, wrappers: Sequence[Any], name: str) -> Projection:
     weight = getattr(experts, name)
     if not weight.is_floating_point():

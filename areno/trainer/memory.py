@@ -16,6 +16,7 @@ import torch
 from areno.data import Row, TokenSequence, balance, micro_batches
 from areno.engine import set_checkpointing
 from areno.errors import InputError
+from areno.layers.experts import active_weights
 from areno.ops.stash import LONG_ROW
 from areno.recipe import Recipe, method_of
 from areno.recipe.schema import Train
@@ -254,7 +255,7 @@ def _fits_host(scorer: Scorer, plan: MemoryPlan, longest_row: int) -> bool:
 
 
 def _launch_bound(scorer: Scorer, passes: Sequence[Shape]) -> bool:
-    per_layer = scorer.model.num_parameters() / scorer.model.config.get_text_config().num_hidden_layers
+    per_layer = active_weights(scorer.model) / scorer.model.config.get_text_config().num_hidden_layers
     return np.mean([shape.tokens for shape in passes]) * per_layer < LAUNCH_BOUND
 
 

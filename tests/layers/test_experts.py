@@ -13,9 +13,12 @@ from transformers import AutoModelForCausalLM
 import areno
 from areno.engine import packing_leak
 from areno.errors import InputError
+from areno.layers.experts import active_weights
+from areno.layers.four_bit_experts import store_in_four_bits
 from areno.models import adapters
 from areno.models.adapters import add_lora
 from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
+from areno.ops.experts.four_bit import to_nf4
 from areno.recipe import load_recipe
 from tests import tiny
 from tests.ops.accuracy import relative_error
@@ -97,6 +100,16 @@ def test_adapters_can_be_disabled_and_merged(device):
         torch.testing.assert_close(model(**inputs).logits, base, atol=1e-4, rtol=1e-4)
     model.merge_adapter()
     torch.testing.assert_close(model(**inputs).logits, adapted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_a_token_meets_only_the_weights_of_its_own_experts(four_bit):
+    """The planner goes by this count when it chooses CUDA graphs."""
+    model, chosen_alone = (tiny_model("mixtral", num_local_experts=count, num_experts_per_tok=2) for count in (8, 2))
+    for experts in (layer.mlp.experts for layer in model.model.layers if four_bit):
+        store_in_four_bits(experts, [to_nf4(experts.gate_up_proj.data), to_nf4(experts.down_proj.data)])
+    routers = 6 * model.config.hidden_size * model.config.num_hidden_layers
+    assert active_weights(model) == chosen_alone.num_parameters() + routers
 
 
 def test_two_active_adapters_add_up(device):
