@@ -51,6 +51,8 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Sum
     encoder = encoder_for(recipe, tokenizer, earlier)
     rules = RowRules(method_of(recipe).rows, data.train_on, _max_length(data, tokenizer), data.overlong)
     processor = Processor(recipe.model)
+    if recipe.model.processor:
+        _ = processor.stock  # an export would otherwise be the first to find a mistake in those settings
 
     def load(sources: list[Source]) -> Dataset:
         stores = (open_store(source, recipe, encoder, rules, processor) for source in sources)

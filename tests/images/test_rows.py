@@ -113,11 +113,12 @@ def test_what_cannot_train_on_images_says_so(prepared, model, tmp_path):
         ({"model": f"{text_model}/other"}, {}, "trains llava on text only"),
         ({"train": {"parallel": "fsdp"}}, {}, "`train.parallel: fsdp` trains on text only"),
         ({"method": "distill", "distill": {"teacher": str(model)}}, {}, "`method: distill` trains on text only"),
-        ({"model": {"name": str(model), "processor": {"do_splitting": False}}}, {}, "has no `do_splitting`"),
         ({}, {"chat_template": str(tmp_path / "blind.jinja")}, r"writes <image> 0 time\(s\) for 1 image"),
     ]:
         with pytest.raises(InputError, match=rf"rows\.jsonl:1: .*{message}"):
             prepared(rows, settings, **data)
+    with pytest.raises(InputError, match=r"model\.processor: .* has no `do_splitting`"):
+        prepared([asking(TEXT)], {"model": {"name": str(model), "processor": {"do_splitting": False}}})
     assert not prepared(rows, {"model": text_model}, columns={"image": False}).has_images
 
 

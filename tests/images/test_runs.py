@@ -102,22 +102,15 @@ def test_an_adapted_tower_is_saved_and_merged(tmp_path, monkeypatch):
         areno.train(seeing.recipe(tmp_path, "gemma3", monkeypatch, text, lora={"vision": True}), overwrite=True)
 
 
-@pytest.mark.parametrize(
-    ("settings", "tolerance"),
-    [
-        ({"lora": False}, 1e-4),
-        ({"engine": {"patch": False}}, 1e-4),
-        ({"model": {"dtype": "bfloat16"}}, 0.02),
-        ({"model": {"quantize": "nf4"}}, 0.1),
-    ],
-    ids=str,
-)
-def test_other_settings_start_from_the_same_loss(settings, tolerance, tmp_path, monkeypatch):
-    losses = []
-    for own in ({}, settings):
+def test_other_settings_start_from_the_same_loss(tmp_path, monkeypatch):
+    def first_loss(**own):
         recipe = seeing.recipe(tmp_path, "gemma3", monkeypatch, train={"steps": 1}, data={"eval": None}, **own)
-        losses += tiny.metrics(areno.train(recipe, overwrite=True))
-    assert losses[1] == pytest.approx(losses[0], rel=tolerance)
+        return tiny.metrics(areno.train(recipe, overwrite=True))[0]
+
+    expected = first_loss()
+    assert first_loss(lora=False, engine={"patch": False}) == pytest.approx(expected, rel=1e-4)
+    assert first_loss(model={"dtype": "bfloat16"}) == pytest.approx(expected, rel=0.02)
+    assert first_loss(model={"quantize": "nf4"}) == pytest.approx(expected, rel=0.1)
 
 
 def test_dpo_keeps_a_reference_for_each_image(tmp_path, monkeypatch):

@@ -45,12 +45,12 @@ class Processor:
         try:
             config = AutoConfig.from_pretrained(name, **self._source)
         except (OSError, ValueError) as error:
-            raise InputError(f"there is an image, and the config of {name} cannot be loaded: {error}") from None
+            raise InputError(f"the config of {name}, which images need, cannot be loaded: {error}") from None
         if getattr(config, "vision_config", None) is None:
-            raise InputError(f"there is an image, but {name} has no vision tower. Choose a model that sees. {_IGNORE}")
+            raise InputError(f"{name} has no vision tower, so it takes no images. {_IGNORE}")
         if config.model_type not in FAMILIES:
             raise InputError(
-                f"there is an image, but areno trains {config.model_type} on text only. "
+                f"areno trains {config.model_type} on text only. "
                 f"It trains these on images: {', '.join(FAMILIES)}. {_IGNORE}"
             )
         return config

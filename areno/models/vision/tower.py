@@ -1,6 +1,7 @@
 """A vision tower: images in, features out. Threads decode the next images while the device computes."""
 
 import inspect
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -52,7 +53,8 @@ class Tower:
     """Each image goes through it alone, so its features are the same bit for bit in any batch, and from the cache."""
 
     def __init__(self, root: Any, settings: Model) -> None:
-        self.root, self.processor = root, Processor(settings)
+        self.root = weakref.proxy(root)  # which holds this object: a cycle would keep its memory from the next model
+        self.processor = Processor(settings)
         self.device = root.device
         self.dtype = chosen_dtype(settings, self.device)
         self.depth = 1 + len(getattr(root.config.vision_config, "deepstack_visual_indexes", None) or ())
