@@ -1,6 +1,5 @@
 # LoRA on a published Mamba-2 hybrid, Falcon-H1 0.5B: mixers, attention and MLPs, on packed rows.
-# It needs neither mamba-ssm nor causal-conv1d. The adapter covers the mixers' out_proj, which plain PEFT refuses
-# for this family, so load the result with areno.load, or export it merged.
+# It needs neither mamba-ssm nor causal-conv1d.
 model: tiiuae/Falcon-H1-0.5B-Instruct
 data:
   train: data/orders.csv

@@ -139,7 +139,7 @@ def test_the_published_hybrids_recipe_on_a_tiny_model(tmp_path, caplog):
     run = areno.train(load_recipe("hybrid", overrides=settings))
     first, last = tiny.metrics(run, "eval_loss")
     assert last < first
-    assert all(mixer.out_proj.lora_B["default"].weight.any() for mixer in mixers(areno.load(run)))
+    assert all(mixer.in_proj.lora_B["default"].weight.any() for mixer in mixers(areno.load(run)))
     assert "load it with areno.load, or export it merged" in caplog.text
     with pytest.raises(ValueError, match="out_proj"):
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run / "final")
