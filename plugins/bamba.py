@@ -5,7 +5,7 @@ from typing import Any
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import GatedMLP, Head, RMSNorm, RotaryAttention
-from areno.layers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
+from areno.layers.mixers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
 
 
 @dataclass(frozen=True)

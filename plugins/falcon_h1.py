@@ -7,7 +7,7 @@ from torch import Tensor
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import Attention, GatedMLP, Head, RMSNorm
-from areno.layers.mamba import Mamba2Mixer, redraw_mixers
+from areno.layers.mixers.mamba import Mamba2Mixer, redraw_mixers
 from areno.layers.role import can_bypass, stock
 
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import Experts, GatedMLP, Head, HyperConnection, HyperDecoder, MeanHead, RMSNorm
-from areno.layers.hyper_connection import attend
 from areno.layers.routing import router_loss
+from areno.layers.streams.hyper_connection import attend
 from areno.ops.activation import Gate
 
 SPARSE_ONLY = ("position_ids", "position_embeddings", "past_key_values", "use_cache", "prev_topk_indices")

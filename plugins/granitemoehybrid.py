@@ -2,7 +2,7 @@
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import Experts, GatedMLP, Head, RMSNorm, RotaryAttention
-from areno.layers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
+from areno.layers.mixers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
 from areno.layers.routing import router_loss
 
 PLUGIN = Plugin(

@@ -2,7 +2,7 @@
 
 from areno.engine.plugin import Plugin
 from areno.layers import Head, RMSNorm
-from areno.layers.mamba import Mamba2Mixer, redraw_mixers
+from areno.layers.mixers.mamba import Mamba2Mixer, redraw_mixers
 
 PLUGIN = Plugin(
     model_types=("mamba2",),

@@ -2,7 +2,7 @@
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import MLP, RMSNorm, RotaryAttention
-from areno.layers.mamba import Mamba2Mixer, redraw_mixers
+from areno.layers.mixers.mamba import Mamba2Mixer, redraw_mixers
 
 PLUGIN = Plugin(
     model_types=("nemotron_h",),

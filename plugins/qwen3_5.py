@@ -2,7 +2,7 @@
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import GatedDeltaNet, GatedMLP, PreNormDecoder, RMSNorm, RotaryAttention
-from areno.layers.delta_net import redraw_mixers
+from areno.layers.mixers.delta_net import redraw_mixers
 
 PLUGIN = Plugin(
     model_types=("qwen3_5_text",),

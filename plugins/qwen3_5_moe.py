@@ -2,7 +2,7 @@
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import Experts, GatedDeltaNet, GatedMLP, Head, PreNormDecoder, RMSNorm, RotaryAttention
-from areno.layers.delta_net import redraw_mixers
+from areno.layers.mixers.delta_net import redraw_mixers
 from areno.layers.routing import router_loss
 
 PLUGIN = Plugin(

@@ -2,10 +2,10 @@
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import GatedDeltaNet, GatedMLP
+from areno.layers.attention.indexed import IndexedAttention
 from areno.layers.backbone import IndexedBackbone
-from areno.layers.delta_net import redraw_mixers
-from areno.layers.gated_streams import GatedStreamsDecoder, StreamNorm
-from areno.layers.indexed_attention import IndexedAttention
+from areno.layers.mixers.delta_net import redraw_mixers
+from areno.layers.streams.gated import GatedStreamsDecoder, StreamNorm
 
 PLUGIN = Plugin(
     model_types=("qwen4_text",),

@@ -2,11 +2,11 @@
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import Experts, GatedDeltaNet, GatedMLP, Head
+from areno.layers.attention.indexed import IndexedAttention
 from areno.layers.backbone import IndexedBackbone
-from areno.layers.delta_net import redraw_mixers
-from areno.layers.gated_streams import GatedStreamsDecoder, NGramMemory, StreamNorm
-from areno.layers.indexed_attention import IndexedAttention
+from areno.layers.mixers.delta_net import redraw_mixers
 from areno.layers.routing import router_loss
+from areno.layers.streams.gated import GatedStreamsDecoder, NGramMemory, StreamNorm
 
 ROLES = {
     "RMSNorm": StreamNorm(offset=1.0),

@@ -8,7 +8,7 @@ from torch import Tensor
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import Attention, GatedMLP, RMSNorm
 from areno.layers.linear import project
-from areno.layers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
+from areno.layers.mixers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
 from areno.layers.mlp import activation_name
 from areno.layers.role import can_bypass, stock
 from areno.ops.activation import Gate, activate_and_mul

@@ -13,7 +13,7 @@ from areno.engine.plan import Plan, class_name, make_plan
 from areno.engine.probe import mismatch, quietly, record_calls, tolerance_for
 from areno.engine.registry import plugin_for, unwrapped
 from areno.engine.wrappers import language_model, towers
-from areno.layers.attention import Attention
+from areno.layers.attention.roles import Attention
 from areno.layers.backbone import Backbone
 from areno.layers.role import Role, has_cache, role_of
 

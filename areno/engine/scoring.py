@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from areno.engine.registry import plugin_for, unwrapped
+from areno.layers.attention.scaled_rope import rope_by_document
 from areno.layers.head import Head, divergence_from, target_entropy, target_logprobs, weighted
 from areno.layers.role import role_of
-from areno.layers.scaled_rope import rope_by_document
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import widen
 from areno.ops.logprobs.divergence import Predictions

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 from areno.data.images.image import Image
 from areno.engine.probe import evaluation_mode
 from areno.inference.replay import can_replay, replaying, static_cache
-from areno.layers.scaled_rope import rope_changes_by
+from areno.layers.attention.scaled_rope import rope_changes_by
 from areno.models.vision.inputs import prompted_with
 
 

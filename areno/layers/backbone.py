@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from areno.layers.attention.scaled_rope import rope_by_document
 from areno.layers.role import Role, has_cache, role_of, stock
-from areno.layers.scaled_rope import rope_by_document
 from areno.ops.attention.documents import Documents
 
 _TEXT_ARGUMENTS = {

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from areno.engine.probe import TOKENS, Call, precision, quietly, record_calls, some_tokens
 from areno.engine.registry import unwrapped
 from areno.errors import InputError
-from areno.layers.added_streams import Branch, Site, StreamedLayer, run, with_streams
-from areno.layers.hyper_connection import starts_block
+from areno.layers.streams.added import Branch, Site, StreamedLayer, run, with_streams
+from areno.layers.streams.hyper_connection import starts_block
 from areno.ops.mhc import STREAM_COUNTS
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import areno
-from areno.layers import attention
+from areno.layers.attention import roles as attention
 from tests import tiny
 
 # Short, because TRL's own loss kernel runs a token at a time in Triton's interpreter.

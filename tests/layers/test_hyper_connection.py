@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from areno.engine import packing_leak, patch, set_checkpointing
-from areno.layers.hyper_connection import starts_block
+from areno.layers.streams.hyper_connection import starts_block
 from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
 
 FAMILIES = ["deepseek_v4", "glm5_next", "hy_v4"]

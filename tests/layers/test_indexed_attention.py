@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import areno
-from areno.layers import indexed_attention
+from areno.layers.attention import indexed as indexed_attention
 from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
 from areno.ops.attention.documents import Documents
 from tests.models.test_wrappers import HostReads

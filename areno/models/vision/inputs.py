@@ -13,7 +13,7 @@ from areno.data import Row, TokenSequence
 from areno.data.batch import Batch
 from areno.data.images.image import Image
 from areno.engine.images import FEATURES, MASK, features_in_place
-from areno.layers.two_way import TwoWay
+from areno.layers.attention.two_way import TwoWay
 from areno.models.vision.tower import Tower, tower_of
 
 

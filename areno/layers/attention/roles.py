@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from areno import compat
+from areno.layers.attention.two_way import TwoWay
 from areno.layers.linear import join, project
 from areno.layers.norm import epsilon, fusable_norm, weight_of
 from areno.layers.role import Role, has_cache, stock, too_wide
-from areno.layers.two_way import TwoWay
 from areno.ops.attention import LARGEST_HEAD, causal_attention
 from areno.ops.attention.documents import Documents
 from areno.ops.gated_norm import Norm, apply_gated_norm

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from areno.layers.attention import RotaryAttention
+from areno.layers.attention.roles import RotaryAttention
 from areno.layers.linear import project
 from areno.layers.role import too_wide
 from areno.ops.attention import LARGEST_HEAD

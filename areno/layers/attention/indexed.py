@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from areno.layers.attention import RotaryAttention, attend
+from areno.layers.attention.roles import RotaryAttention, attend
 from areno.layers.linear import project
 from areno.layers.role import stock
 from areno.ops.attention.documents import Documents

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from areno.layers.attention import RotaryAttention, head_norm
+from areno.layers.attention.roles import RotaryAttention, head_norm
 from areno.layers.linear import project
 from areno.layers.norm import epsilon, fusable_norm
 from areno.ops.rotary import rope, split_and_rope

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from areno.layers.hyper_connection import average
+from areno.layers.streams.hyper_connection import average
 from areno.ops import mhc
 
 Branch = tuple[str, ...]

@@ -1,0 +1,1 @@
+"""Layers of models that have several residual streams."""
