@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,19 +24,32 @@ def chat(
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Longest answer.")] = 512,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    tools: Annotated[
+        str | None, typer.Option(metavar="FILE.py[:CLASS]", help="An environment, whose tools the model may run.")
+    ] = None,
+    row: Annotated[str, typer.Option(metavar="JSON", help="Columns for the environment's `reset`.")] = "{}",
     base: Base = None,
     image: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="An image for the first question. Repeat it for several.")
     ] = None,
 ) -> None:
     """Talk to a tuned model."""
+    from areno.data.messages import unpack
     from areno.inference.chat import Chat
+    from areno.rl.chat import ToolChat
     from areno.trainer.reopen import saved_model
 
+    if not isinstance(columns := unpack(row), dict) or (columns and not tools):
+        raise InputError("""--row goes with --tools, and takes a JSON object such as '{"item": "lamp"}'.""")
+    if tools and image:
+        raise InputError("--tools takes text only. Leave out --image.")
+    options: dict[str, Any] = {"system": system, "temperature": temperature, "max_new_tokens": max_new_tokens}
     with saved_model(run, base) as saved:
-        conversation = Chat(
-            saved, system=system, temperature=temperature, max_new_tokens=max_new_tokens, images=image or ()
+        conversation = (
+            ToolChat(saved, tools, columns, **options) if tools else Chat(saved, images=image or (), **options)
         )
+        if saved.recipe.grpo.environment and not tools:
+            log.info("this run was trained with tools. To run them, add --tools %s", saved.recipe.grpo.environment.name)
     seeds = random.Random(seed)
 
     def answer(text: str) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from areno.cli.options import Base, RunOrModel
 
-NOT_SHARES = ("loss", "perplexity", "reward")
+NOT_SHARES = ("loss", "perplexity", "reward", "turns", "calls")
 
 
 def eval(
@@ -35,7 +35,8 @@ def eval(
     print(" " * width + "".join(f"{name:>12}" for name in names))
     for metric in scores[names[0]]:
         kind, slash, source = metric.partition("/")
-        label, style = kind.replace("_", " ") + slash + source, ">12.4f" if kind in NOT_SHARES else ">12.1%"
+        is_number = kind in NOT_SHARES or kind.endswith("_calls")
+        label, style = kind.replace("_", " ") + slash + source, ">12.4f" if is_number else ">12.1%"
         print(label.ljust(width) + "".join(format(scores[name][metric], style) for name in names))
     rows = f"{scores['rows']:,} rows" + ("" if data else ", which the run held out")
     calls = f", with {scores['tool_calls']:,} tool calls to make" if "tool_calls" in scores else ""

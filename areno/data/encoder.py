@@ -119,9 +119,9 @@ class Encoder:
         template = [self.tokenizer.chat_template, self.template.options, self.template.date, self.for_old_run]
         return hashlib.sha256(json.dumps([tokenizer, template], sort_keys=True, default=str).encode()).hexdigest()
 
-    def prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
+    def prompt(self, messages: list[Message], tools: Tools = None, variables: dict | None = None) -> list[int]:
         """The ids from which the model generates the assistant's next turn."""
-        [[sequence]] = self.encode([self.render_prompt(messages, tools)])
+        [[sequence]] = self.encode([self.render_prompt(messages, tools, variables)])
         return sequence.ids.tolist()
 
     def prompt_text(self, messages: list[Message]) -> str:

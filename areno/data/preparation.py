@@ -49,7 +49,8 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Sum
     for source in recipe.sources:
         check_files(source)  # a missing file is told now, not after the others are encoded
     encoder = encoder_for(recipe, tokenizer, earlier)
-    rules = RowRules(method_of(recipe).rows, data.train_on, _max_length(data, tokenizer), data.overlong)
+    method = method_of(recipe)
+    rules = RowRules(method.rows, data.train_on, _max_length(data, tokenizer), data.overlong)
     processor = Processor(recipe.model)
     if recipe.model.processor:
         _ = processor.stock  # an export would otherwise be the first to find a mistake in those settings
@@ -68,7 +69,7 @@ def prepare(recipe: Recipe, tokenizer: Any, *, quiet: bool = False, earlier: Sum
     train = _mix(train, data.train, np.random.default_rng([recipe.train.seed, 1]))
 
     prune_cache(keep=[*train.stores, *(held_out.stores if held_out else [])])
-    summary = summarize(train, held_out) | {"template": summarize_template(encoder, train)}
+    summary = summarize(train, held_out) | {"template": summarize_template(encoder, train, method.calls_tools)}
     if not quiet:
         _tell(summary)
     digests = [hashlib.sha256(part.column("digest").tobytes()).digest() for part in (train, held_out) if part]
@@ -100,6 +101,7 @@ def _filled(store: Store, max_length: int) -> Store:
 def _suited(rows: Dataset, recipe: Recipe) -> Dataset:
     """Refuses images under the settings that cannot honour them."""
     settings = {
+        "grpo.environment": method_of(recipe).environment is not None,
         f"method: {recipe.method_name}": not method_of(recipe).takes_images,
         "train.parallel: fsdp": recipe.train.parallel == "fsdp",
     }

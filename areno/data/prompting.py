@@ -60,7 +60,8 @@ def only_corrected(earlier: Summary, summary: Summary) -> bool:
     return "template" not in earlier and is_corrected and counts(before) == counts(now)
 
 
-def summarize_template(encoder: Encoder, train: Dataset) -> dict[str, Any]:
+def summarize_template(encoder: Encoder, train: Dataset, calls_tools: bool) -> dict[str, Any]:
+    """A model that `calls_tools` in training is saved with a template for that, though no row of the data shows it."""
     template, indexes = encoder.template, [store.index for store in train.stores]
     # A longer value is data, such as a document, even where every row has the same.
     common = {name: value for name, value in shared(own["variables"] for own in indexes).items() if _is_word(value)}
@@ -71,6 +72,7 @@ def summarize_template(encoder: Encoder, train: Dataset) -> dict[str, Any]:
         defaults[template.switch] = mode
         thinking = {"switch": template.switch, "default": mode, "on": on, "off": off}
     steps = frozenset(step for index in indexes for step in index["steps"])
+    steps |= template.tool_use.steps if calls_tools else frozenset()
     changed = {
         name: own for name, own in defaults.items() if (name, own) != (template.switch, template.thinks_by_default)
     }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.data import Encoder, Prepared, only_corrected, prepare
+from areno.data import Prepared, only_corrected, prepare
 from areno.engine import Needs
 from areno.errors import InputError
 from areno.models.precision import autocast
@@ -18,7 +18,7 @@ from areno.objectives import dpo
 from areno.recipe import Method, Recipe, method_of
 from areno.recipe.from_python import FUNCTION
 from areno.recipe.schema import Dpo, Source
-from areno.rl.episodes import Scribe
+from areno.rl.episodes import Player
 from areno.rl.rewards import Rewards
 from areno.runs.held_out import HeldOut, by_source, saved_held_out
 from areno.runs.origin import check_origin
@@ -39,7 +39,7 @@ def score_models(saved: SavedModel, data: Path | None, *, asked: int, max_new_to
     """
     held_out, method = _rows_in(data, saved) if data else _held_out(saved), method_of(saved.recipe)
     quiz = Quiz(held_out, asked, saved.encoder, saved.recipe)
-    rewards = _rewards(method, saved.encoder) if quiz.turns else None
+    rewards = _rewards(method, quiz.player) if quiz.turns else None
     scores: dict[str, Any] = {"rows": sum(map(len, held_out.values())), "answered": quiz.row_count}
     if quiz.call_count:
         scores["tool_calls"] = quiz.call_count
@@ -71,11 +71,11 @@ def _models(saved: SavedModel) -> list[str]:
     return ["tuned", "base"]
 
 
-def _rewards(method: Method, encoder: Encoder) -> Rewards | None:
+def _rewards(method: Method, player: Player) -> Rewards | None:
     if any(reward.name.startswith(FUNCTION) for reward in method.rewards):
         log.info("the reward is left out, since a run cannot keep the functions that were given to `areno.train`")
         return None
-    return Rewards(method.rewards, Scribe(encoder)) if method.rewards else None
+    return Rewards(method.rewards, player) if method.rewards or method.environment else None
 
 
 def _held_out(saved: SavedModel) -> HeldOut:

@@ -11,7 +11,7 @@ from areno.data import Encoder
 from areno.data.images.attachments import Attachment
 from areno.data.images.processor import Processor
 from areno.errors import InputError
-from areno.inference.generation import generate
+from areno.inference.generation import Completion, generate
 from areno.inference.questions import room
 from areno.models.precision import autocast
 from areno.models.saved import SavedModel
@@ -40,9 +40,19 @@ class Chat:
         turn = {"role": "user", "content": text} | ({"images": self.images} if self.images and not self.history else {})
         [[sequence]] = self.encoder.encode([self.encoder.render_prompt([*self.opening, *self.history, turn])])
         prompt = sequence.ids.tolist()
-        limit = min(self.max_new_tokens, room(self.model, [prompt]))
-        if limit < 1:
+        completion = self.write(prompt, self.limit(prompt), show, seed, sequence.images)
+        self.history += [turn, {"role": "assistant", "content": completion.text(self.encoder.tokenizer)}]
+        return not completion.truncated
+
+    def limit(self, prompt: list[int]) -> int:
+        """The most tokens that may follow."""
+        if (limit := min(self.max_new_tokens, room(self.model, [prompt]))) < 1:
             raise InputError(f"the conversation has {len(prompt):,} tokens, which fill the model's context")
+        return limit
+
+    def write(
+        self, prompt: list[int], limit: int, show: Callable[[str], None], seed: int, images: Sequence[Any] = ()
+    ) -> Completion:
         with autocast(self.model.device, self.dtype):
             (completion,) = generate(
                 self.model,
@@ -51,11 +61,10 @@ class Chat:
                 max_new_tokens=limit,
                 temperature=self.temperature,
                 seeds=[seed],
-                images=[sequence.images],
+                images=[images],
                 streamer=_Streamer(self.encoder, show),
             )
-        self.history += [turn, {"role": "assistant", "content": completion.text(self.encoder.tokenizer)}]
-        return not completion.truncated
+        return completion
 
 
 class _Streamer:

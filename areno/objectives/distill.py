@@ -19,14 +19,14 @@ from areno.models.teacher import check_teacher, load_teacher
 from areno.objectives.objective import Objective, Policy
 from areno.objectives.sampling import sampler, seeds
 from areno.recipe import method_of
-from areno.rl.episodes import Episode, Scribe
+from areno.rl.episodes import Episode, Player
 
 
 class Distill(Objective):
     def check(self, data: Prepared) -> None:
         (self._teacher,) = method_of(self.recipe).frozen_models
         check_teacher(self._teacher, self.recipe)
-        self._scribe = Scribe(data.encoder)
+        self._player = Player(data.encoder)
 
     def load_frozen(self, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
         settings, teacher = self.recipe.distill, load_teacher(self._teacher, dtype, device)
@@ -53,7 +53,7 @@ class Distill(Objective):
         def work(share: Sequence[tuple[int, Row]]) -> list[Episode]:
             complete = sampler(model, self.recipe, temperature=settings.temperature)
             own = [row for _, row in share]
-            return self._scribe.play(own, seeds(self.recipe, step, share), complete, settings.max_new_tokens)
+            return self._player.play(own, seeds(self.recipe, step, share), complete, settings.max_new_tokens)
 
         with policy.generating() as model:
             return policy.spread(work, list(enumerate(rows)))

@@ -17,6 +17,7 @@ The sampler has other kernels than the trainer, so w = min(trainer / sampler, im
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from statistics import fmean, stdev
 from typing import Any
 
@@ -29,11 +30,12 @@ from areno.engine import Needs, Scores
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import StartingWeights, disable_dropout
 from areno.objectives.sampling import sampler, seeds
-from areno.recipe import Recipe
+from areno.recipe import Recipe, method_of
 from areno.recipe.schema import Grpo
-from areno.rl.episodes import Episode, Scribe
+from areno.rl.episodes import Episode
 from areno.rl.functions import Step
 from areno.rl.rewards import Earned, Rewards
+from areno.rl.tool_use import player_for
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class Attempt:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rollout(Row):
-    """A prompt and one completion, whose N tokens are the trained ones."""
+    """A prompt and what followed it. The N tokens that the model sampled are the trained ones."""
 
     advantage: float
     sampler_logprobs: Tensor
@@ -74,12 +76,19 @@ class GRPO(Objective):
         self._idle_notice_due = True
 
     def check(self, data: Prepared) -> None:
-        self._scribe, self._steps = Scribe(data.encoder), self.recipe.train.total_steps(len(data.train))
-        self._rewards = Rewards(self.settings.rewards, self._scribe)
+        self._player = player_for(method_of(self.recipe), data.encoder)
+        self._steps = self.recipe.train.total_steps(len(data.train))
+        self._rewards = Rewards(self.settings.rewards, self._player)
         self._rewards.check(data.train, data.eval or ())
 
     def review(self, data: Prepared) -> Iterable[str]:
-        return self._rewards.review(data.train)
+        if environment := self._player.environment:
+            (episode,) = self._player.begin([data.train[0]], [0])
+            names = ", ".join(tool["function"]["name"] for tool in environment.tools)
+            yield f"{environment.name} has the tools {names}"
+            yield f"with them, the first prompt has {len(episode.prompt_ids):,} tokens:"
+            yield from data.encoder.tokenizer.decode(episode.prompt_ids).splitlines()
+        yield from self._rewards.review(data.train)
 
     def prepare(self, model: nn.Module) -> None:
         disable_dropout(model)
@@ -141,6 +150,19 @@ class GRPO(Objective):
         terms = {"loss": losses * repeated([row.weight for row in rows]), **terms}
         return {name: values.sum() for name, values in terms.items()}
 
+    def samples(self, model: Any, tokenizer: Any, data: Prepared, *, in_step: bool) -> list[dict[str, Any]]:
+        """With an environment, whole greedy episodes."""
+        if not self._player.environment:
+            return super().samples(model, tokenizer, data, in_step=in_step)
+        if in_step:  # the devices of a sharded model must make the same passes, and a tool may answer each otherwise
+            return []
+        rows, complete = list(islice(data.eval or data.train, self.recipe.train.samples)), sampler(model, self.recipe)
+        episodes = self._player.play(rows, [row.index for row in rows], complete, self.settings.max_new_tokens)
+        return [
+            {"prompt": own.prompt[-1]["content"], "reference": own.row.fields.get("answer"), "answer": own.transcript}
+            for own in episodes
+        ]
+
     def _attempt(self, policy: Policy, rows: Sequence[Row], step: int) -> list[list[Attempt]]:
         """Samples and rewards a group for each row. A group stays in one process, for rewards that rank it."""
         settings, size = self.settings, self.settings.group_size
@@ -148,7 +170,7 @@ class GRPO(Objective):
         def work(share: Sequence[tuple[int, Row]]) -> list[list[Attempt]]:
             repeated = [row for _, row in share for _ in range(size)]
             complete = sampler(model, self.recipe, temperature=settings.temperature, top_p=settings.top_p)
-            episodes = self._scribe.play(
+            episodes = self._player.play(
                 repeated, seeds(self.recipe, step, share, size), complete, settings.max_new_tokens
             )
             attempts = self._reward(episodes, step)
@@ -222,6 +244,7 @@ def _metrics(groups: list[list[Attempt]]) -> dict[str, Any]:
             "completion_tokens": sum(episode.sampled),
             "truncated": episode.truncated,
             "unscored": earned.total is None,
+            **episode.counts,
         }
 
     shown = next(filter(_varies, groups), groups[0])
@@ -229,10 +252,14 @@ def _metrics(groups: list[list[Attempt]]) -> dict[str, Any]:
     return _means(of(attempt) for group in groups for attempt in group) | {
         "flat_groups": fmean(not _varies(group) for group in groups),
         "completions": [
-            own.columns | {"row": own.episode.row.where, "text": own.episode.text, "reward": own.earned.total}
+            own.columns | {"row": own.episode.row.where, "text": _logged(own.episode), "reward": own.earned.total}
             for own in (ranked[0], ranked[-1])
         ],
     }
+
+
+def _logged(episode: Episode) -> str:
+    return episode.transcript if episode.counts else episode.text
 
 
 def _means(records: Iterable[dict[str, float]]) -> dict[str, float]:

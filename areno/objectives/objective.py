@@ -13,6 +13,7 @@ from areno.data import Prepared, Row
 from areno.data.batch import Batch
 from areno.engine import Needs, Scores
 from areno.errors import InputError
+from areno.inference.questions import answer_samples
 from areno.recipe import Recipe, method_of
 
 T = TypeVar("T")
@@ -90,6 +91,10 @@ class Objective(ABC):
         Every process gets all of the rows.
         """
         return rows, {}
+
+    def samples(self, model: Any, tokenizer: Any, data: Prepared, *, in_step: bool) -> list[dict[str, Any]]:
+        """For the report: a few rows, each as its `prompt`, the data's `reference` and the model's `answer`."""
+        return answer_samples(model, tokenizer, self.recipe, data, in_step=in_step)
 
     def count(self, rows: Sequence[Row]) -> int:
         """What the loss of these rows is a mean over: their trained tokens, unless a method counts pairs."""

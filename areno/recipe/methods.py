@@ -17,7 +17,7 @@ from areno.errors import InputError
 from areno.recipe import user_code
 
 if TYPE_CHECKING:
-    from areno.recipe.schema import Recipe, Reward, Teacher
+    from areno.recipe.schema import Environment, Recipe, Reward, Teacher
 
 
 class Layout(NamedTuple):
@@ -95,6 +95,9 @@ class Method:
     """The most tokens that the model writes after a row's prompt."""
     rewards: Sequence[Reward] = ()
     """What those completions are scored by."""
+    environment: Environment | None = None
+    """Whose tools the model calls while it writes them."""
+    max_turns: int = 1
     frozen_models: Sequence[Teacher] = ()
     """Those that its objective loads beside the one that trains. They count in the memory estimate."""
     takes_images: bool = False
@@ -105,6 +108,11 @@ class Method:
     """The reason that `areno init` gives for choosing it."""
     most_epochs: int = 3
     """What `areno init` sets for a small data set."""
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether the model learns to write tool calls that its rows' tokens do not have."""
+        return self.environment is not None or any(reward.name == "tool_call" for reward in self.rewards)
 
     def check(self, recipe: Recipe) -> None:
         if recipe.data.overlong in self.rows.cannot:
@@ -149,17 +157,19 @@ def kto(recipe: Recipe) -> Method:
 
 
 def grpo(recipe: Recipe) -> Method:
-    if not recipe.grpo.rewards:
+    if not (recipe.grpo.rewards or recipe.grpo.environment):
         raise InputError("method: grpo needs a reward; add one, such as `grpo: {rewards: final_number}`")
     return Method(
         name="grpo",
         objective=_bundled("grpo:GRPO"),
         rows=PROMPTS,
-        takes_images=not getattr(recipe.grpo, "environment", None),
+        takes_images=not recipe.grpo.environment,
         lr=(2e-5, 1e-6),
         completions=recipe.grpo.group_size,
         new_tokens=recipe.grpo.max_new_tokens,
         rewards=recipe.grpo.rewards,
+        environment=recipe.grpo.environment,
+        max_turns=recipe.grpo.max_turns,
         best="eval_reward",
     )
 

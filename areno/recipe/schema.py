@@ -20,7 +20,7 @@ from pydantic import (
 
 from areno.recipe.methods import METHODS, Method, sft
 from areno.recipe.user_code import IN_A_FILE, locate_file
-from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section, at_most
+from areno.recipe.values import FolderOrHubId, LocalPath, OneOrMore, Section, at_most, locate
 from areno.textfile import plain_name
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -353,13 +353,29 @@ class Reward(Function):
         return self
 
 
+class Environment(Function):
+    name: Name
+    """A class as `file.py:Class`, with a method `reset(**row)`, its tools as public methods, and maybe `get_reward`."""
+    timeout: PositiveFloat = 60.0
+    """Seconds that one call of any of its methods may take."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _locate_whole_file(cls, name: Any) -> Any:
+        return locate(name) if isinstance(name, str) and name.endswith(".py") else name
+
+
 class Grpo(Section):
     rewards: Annotated[list[Reward], OneOrMore()] = Field(default=[])
     """What a completion is scored by: one reward or a list of them."""
+    environment: Environment | None = None
+    """Tools for the model to call over several turns."""
+    max_turns: PositiveInt = 8
+    """Most turns of the model in an episode with an environment."""
     group_size: Annotated[int, Field(ge=2), at_most(10**6)] = 8
     """Completions sampled for each prompt."""
     max_new_tokens: Size = 256
-    """Most tokens in a completion."""
+    """Most tokens in a completion; with an environment, in all its turns and tool results together."""
     temperature: PositiveFloat = 1.0
     """Sampling temperature."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0

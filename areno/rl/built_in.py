@@ -10,7 +10,7 @@ from areno.data.messages import Message, as_messages, as_text, unpack
 from areno.errors import InputError
 from areno.recipe.schema import Reward
 from areno.rl import answers
-from areno.rl.episodes import Episode, Scribe, assistant
+from areno.rl.episodes import Episode, Player, assistant
 from areno.rl.functions import RewardFunction
 from areno.rl.tool_calls import Call, compare
 
@@ -59,14 +59,14 @@ class Regex(RewardFunction):
 class ToolCall(RewardFunction):
     """Half for the right tool and half for its arguments. Where the row calls nothing, neither may the model."""
 
-    def __init__(self, entry: Reward, scribe: Scribe) -> None:
+    def __init__(self, entry: Reward, player: Player) -> None:
         super().__init__(entry)
-        if scribe.read is None:
+        if player.read is None:
             raise InputError(
                 "The reward tool_call cannot read calls as this chat template writes them. "
                 "Name another template as `data.chat_template`, or write a reward of your own."
             )
-        self._read = scribe.read
+        self._read = player.read
 
     def __call__(self, episode: Episode) -> float:
         match = compare(episode.calls, self._expected(episode.row))
@@ -94,9 +94,9 @@ class ToolCall(RewardFunction):
         return self._read(answer, row.chat["tools"])
 
 
-def built_in(entry: Reward, scribe: Scribe) -> RewardFunction:
+def built_in(entry: Reward, player: Player) -> RewardFunction:
     kinds: dict[str, Callable[[Reward], RewardFunction]] = dict.fromkeys(answers.MATCHERS, Matcher)
-    kinds |= {"regex": Regex, "valid_json": ValidJson, "tool_call": partial(ToolCall, scribe=scribe)}
+    kinds |= {"regex": Regex, "valid_json": ValidJson, "tool_call": partial(ToolCall, player=player)}
     if entry.name not in kinds:
         raise InputError(f"There is no reward {entry.name!r}. Use {', '.join(kinds)} or file.py:function.")
     return kinds[entry.name](entry)

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from areno.data import Encoder, Row, TokenSequence, prompt_and_answer
+from areno.data.chat.template import Tools
 from areno.data.messages import Message
-from areno.rl.tool_calls import Call, Reader, Tools, call_reader
+from areno.rl.tool_calls import Call, Reader, call_reader
 
 if TYPE_CHECKING:
     from areno.inference.generation import Completion
+    from areno.rl.environment import Environment
 
 Complete = Callable[..., list["Completion"]]
 """`generate`, with its model and its way of sampling filled in."""
@@ -37,11 +39,19 @@ class Episode:
     text: str = ""
     """The model's last turn, without the stop token."""
     truncated: bool = False
+    environment: Any = None
+    """The instance whose tools it calls, if it has any."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """With an environment: its turns, its calls and their faults."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The instance stays in the process that played the episode."""
+        return vars(self) | {"environment": None}
 
     @classmethod
     def of(cls, row: Row) -> "Episode":
         """Before the model has written anything."""
-        return cls(row, row.chat["prompt"], row.sequences[0].ids.tolist(), row.chat["tools"])
+        return cls(row, row.chat.get("prompt", []), row.sequences[0].ids.tolist(), row.chat.get("tools"))
 
     @property
     def sequence(self) -> TokenSequence:
@@ -50,9 +60,19 @@ class Episode:
         ids = np.array(self.prompt_ids + self.ids, dtype=np.int32)
         return TokenSequence(ids, np.array(trained), images=tuple(self.row.images))
 
+    @property
+    def transcript(self) -> str:
+        """All that followed the prompt, to be read by a person."""
+        turns = (
+            f"[{own['name']}] {own['content']}" if own["role"] == "tool" else own["content"] for own in self.messages
+        )
+        return "\n".join(turns) + " …" * self.truncated
 
-class Scribe:
-    """Takes down a model's turns, and reads its tool calls in the syntax of its chat template."""
+
+class Player:
+    """Has a model answer rows in one turn, and reads its tool calls in the syntax of its chat template."""
+
+    environment: "Environment | None" = None
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
@@ -60,6 +80,9 @@ class Scribe:
     @cached_property
     def read(self) -> Reader | None:
         return call_reader(self.encoder)
+
+    def begin(self, rows: Sequence[Row], seeds: Sequence[int]) -> list[Episode]:
+        return list(map(Episode.of, rows))
 
     def play(self, rows: Sequence[Row], seeds: Sequence[int], complete: Complete, limit: int) -> list[Episode]:
         """An episode for each row, of at most `limit` tokens."""
@@ -78,8 +101,8 @@ class Scribe:
 
     def as_if_answered(self, row: Row, answer: Message) -> Episode:
         """The episode in which the model writes this very message."""
-        episode, chat = Episode.of(row), row.chat
-        text = self.encoder.render_conversation([*episode.prompt, answer], chat["tools"], chat["variables"])
+        (episode,) = self.begin([row], [0])
+        text = self.encoder.render_conversation([*episode.prompt, answer], episode.tools, row.chat["variables"])
         [sequences] = self.encoder.encode([text])
         _, ids = prompt_and_answer(sequences[-1])
         self.add_turn(episode, ids, truncated=not ids or ids[-1] not in self.encoder.stop_ids)

@@ -13,10 +13,11 @@ from areno.data import Row
 from areno.data.messages import Message, as_text
 from areno.errors import InputError
 from areno.recipe.schema import Reward
+from areno.rl.environment import Environment
 from areno.rl.episodes import Episode, assistant
 
 _LISTS = {"prompts", "completions", "completion_ids"}
-_HELPERS = {"trainer_state", "log_metric", "log_extra"}
+_HELPERS = {"trainer_state", "log_metric", "log_extra", "environments"}
 
 
 @dataclass
@@ -71,6 +72,20 @@ class PerCompletion(RewardFunction):
         return [_finite(value, "a finite number")]
 
 
+class OfEnvironment(RewardFunction):
+    """Its `get_reward`."""
+
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(Reward(**environment.settings.model_dump()))
+        self.function = environment.kind.get_reward
+
+    def __call__(self, episode: Episode) -> Any:
+        return episode.environment.get_reward()
+
+    def right_answer(self, row: Row) -> None:
+        """The data does not say which calls would earn it."""
+
+
 class AsInTrl(RewardFunction):
     """One call gets all of the episodes, since such a function may compare them with each other."""
 
@@ -102,6 +117,8 @@ class AsInTrl(RewardFunction):
             "log_metric": lambda name, value: step.metrics.append((name, float(value))),
             "log_extra": lambda column, values: step.columns.update({column: list(values)}),
         }
+        if episodes[0].environment is not None:
+            arguments["environments"] = [episode.environment for episode in episodes]
         taken = {name: value for name, value in arguments.items() if self._named is None or name in self._named}
         return [(episodes, partial(self.function, **taken))]
 
@@ -137,9 +154,9 @@ def _takes_any_keyword(function: Callable[..., Any]) -> bool:
 
 
 def _as_the_row_has_it(episode: Episode) -> tuple[Any, Any]:
-    """The prompt and the completion: as text if the row's prompt is text, and otherwise as messages."""
+    """The prompt and the completion: as text if the row's prompt is text and no tool can be run, else as messages."""
     prompt = episode.row.fields.get("prompt")
-    if isinstance(prompt, str) and prompt in episode.prompt[-1]["content"]:
+    if episode.environment is None and isinstance(prompt, str) and prompt in episode.prompt[-1]["content"]:
         return prompt, episode.messages[-1]["content"]
     return episode.prompt, episode.messages
 

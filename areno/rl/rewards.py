@@ -15,8 +15,8 @@ from areno.recipe.from_python import FUNCTION, GivenReward
 from areno.recipe.schema import Reward
 from areno.rl.built_in import built_in
 from areno.rl.calling import Caller, Result, call_all
-from areno.rl.episodes import Episode, Scribe, assistant
-from areno.rl.functions import RewardFunction, Step, in_its_form
+from areno.rl.episodes import Episode, Player, assistant
+from areno.rl.functions import OfEnvironment, RewardFunction, Step, in_its_form
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +36,19 @@ class Earned:
 
 
 class Rewards:
-    def __init__(self, settings: Iterable[Reward], scribe: Scribe) -> None:
-        self.scribe = scribe
+    def __init__(self, settings: Iterable[Reward], player: Player) -> None:
+        self._player = player
         self._functions: dict[str, RewardFunction] = {}
         files: dict[str, dict[str, Any]] = {}
         for position, entry in enumerate(settings, 1):
             label = entry.name.rpartition(":")[2]
-            self._functions[f"{label}_{position}" if label in self._functions else label] = _load(entry, scribe, files)
+            self._functions[f"{label}_{position}" if label in self._functions else label] = _load(entry, player, files)
+        if (environment := player.environment) and environment.has_reward:
+            self._functions[environment.name] = OfEnvironment(environment)
+        elif environment and not self._functions:
+            raise InputError(
+                f"Nothing rewards an episode. Give {environment.name} a `get_reward`, or set `grpo.rewards`."
+            )
         self._callers = {
             label: Caller(own.function, f"the reward {label}", own.entry) for label, own in self._functions.items()
         }
@@ -61,12 +67,16 @@ class Rewards:
         for label, function in self._functions.items():
             for row in rows:
                 answer = function.right_answer(row)
-                episode = self.scribe.as_if_answered(row, answer or assistant("I do not know.", []))
+                episode = self._player.as_if_answered(row, answer or assistant("I do not know.", []))
                 (earned,) = self._score([episode], [label], Step(total=1))
                 if earned.values:
                     break
             value, text = earned.values.get(label), f"{episode.text!r:.80}"
-            shown = f"the answer of {row.where}, {text}" if answer else f"{text}, as {row.where} has no answer"
+            shown = (
+                f"the answer of {row.where}, {text}"
+                if answer
+                else f"{text}, on {row.where}, for want of a right answer"
+            )
             yield f"the reward {label} gives {'no value' if value is None else format(value, 'g')} for {shown}"
             if answer and not value and function.entry.weight > 0:
                 remedy = "The reward `tool_call` scores calls" if episode.calls else "Is that what it is meant to do?"
@@ -113,7 +123,7 @@ def _tell_of_delay(entry: Reward, missed: list[Episode], count: int) -> None:
     log.warning(f"{problem}, for {len(missed)} completion(s), which are left out. One was {missed[0].text!r:.200}")
 
 
-def _load(entry: Reward, scribe: Scribe, files: dict[str, dict[str, Any]]) -> RewardFunction:
+def _load(entry: Reward, player: Player, files: dict[str, dict[str, Any]]) -> RewardFunction:
     """`files` holds the globals of the files already run, so that each runs once."""
     if isinstance(entry, GivenReward):
         return in_its_form(entry, entry.function)
@@ -121,7 +131,7 @@ def _load(entry: Reward, scribe: Scribe, files: dict[str, dict[str, Any]]) -> Re
     if entry.name.startswith(FUNCTION):
         raise InputError(f"The reward {attribute} is a function from Python. Pass it to `areno.train` in `rewards`.")
     if not path:
-        return built_in(entry, scribe)
+        return built_in(entry, player)
     if path not in files:
         files[path] = user_code.run_file(path, "reward")
     return in_its_form(entry, user_code.pick(files[path], path, attribute, "function", inspect.isfunction))

@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, islice, zip_longest
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from areno.data import Encoder, Row
 from areno.data.sample import is_classifier
-from areno.inference.generation import Completion, generate
+from areno.inference.generation import generate
 from areno.inference.questions import Question, questions, room
 from areno.recipe import Method, Recipe, method_of
 from areno.rl import answers
+from areno.rl.episodes import Complete, Episode, Player
 from areno.rl.rewards import Rewards
-from areno.rl.tool_calls import Call, call_reader, compare
+from areno.rl.tool_calls import Call, compare
+from areno.rl.tool_use import player_for
 from areno.runs.held_out import HeldOut
 
 log = logging.getLogger(__name__)
@@ -31,30 +34,35 @@ class Quiz:
 
     def __init__(self, held_out: HeldOut, count: int, encoder: Encoder, recipe: Recipe) -> None:
         self._classifies, method = is_classifier(recipe), method_of(recipe)
-        self.encoder, self._read = encoder, call_reader(encoder) if count else None
-        if count and not self._read:
+        self.encoder, self.player = encoder, player_for(method, encoder) if count else Player(encoder)
+        if count and not self.player.read:
             log.warning("tool calls, if the data has any, are not scored: this chat template's cannot be read back")
         rows = filter(None, chain.from_iterable(zip_longest(*held_out.values())))
         asked = list(islice(filter(None, (self._turns(row, method) for row in rows)), count))
         self.row_count, self.turns = len(asked), list(chain.from_iterable(asked))
         self.call_count = sum(len(turn.calls) for turn in self.turns)
 
-    def answer(self, model: Any, turns: Sequence[Turn], limit: int | None = None, **options: Any) -> list[Completion]:
+    def answer(self, model: Any, turns: Sequence[Turn], limit: int | None = None, **options: Any) -> list[Episode]:
         """To some of `self.turns`. The default `limit` on tokens is the same for any share of them."""
         prompts = [turn.question.ids for turn in self.turns]
         limit = min(limit or max(32, *(turn.question.length for turn in self.turns)), max(room(model, prompts), 1))
+        rows = [turn.row for turn in turns]
+        complete: Complete = partial(generate, model, **options)
+        if self.player.environment:
+            return self.player.play(rows, [row.index for row in rows], complete, limit)
         prompts = [turn.question.ids for turn in turns]
-        options["images"] = [turn.question.images for turn in turns]
-        return generate(model, prompts, stop_ids=self.encoder.stop_ids, max_new_tokens=limit, **options)
+        images = [turn.question.images for turn in turns]
+        completions = complete(prompts, stop_ids=self.encoder.stop_ids, max_new_tokens=limit, images=images)
+        return list(map(self.player.answered, rows, completions))
 
-    def scores(self, completions: Sequence[Completion], rewards: Rewards | None = None) -> dict[str, float]:
+    def scores(self, episodes: Sequence[Episode], rewards: Rewards | None = None) -> dict[str, float]:
         """Of the answers to all of `self.turns`."""
-        texts = [completion.text(self.encoder.tokenizer) for completion in completions]
+        texts = [episode.text for episode in episodes]
         scores = self._text_scores(texts) | self._call_scores(texts)
         if rewards:
-            episodes = list(map(rewards.scribe.answered, (turn.row for turn in self.turns), completions))
             scores["reward"] = fmean([own.total for own in rewards(episodes) if own.total is not None] or [0])
-        return scores | {"cut_off": fmean(completion.truncated for completion in completions)}
+        scores |= {name: fmean(episode.counts[name] for episode in episodes) for name in episodes[0].counts}
+        return scores | {"cut_off": fmean(episode.truncated for episode in episodes)}
 
     def _turns(self, row: Row, method: Method) -> list[Turn]:
         turns = []
@@ -64,7 +72,7 @@ class Quiz:
         return [turn for turn in turns if turn.question.ids and (turn.calls or turn is turns[-1])]
 
     def _calls(self, text: str) -> list[Call]:
-        return self._read(text, None) if self._read else []
+        return self.player.read(text, None) if self.player.read else []
 
     def _text_scores(self, texts: Sequence[str]) -> dict[str, float]:
         """By each matcher that all the rows' own answers would pass."""

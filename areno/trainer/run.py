@@ -16,7 +16,6 @@ from safetensors import SafetensorError
 
 from areno.data import Encoder, Prepared, as_trained, load_tokenizer, only_corrected, prepare
 from areno.errors import InputError, RunStoppedError
-from areno.inference.questions import answer_samples
 from areno.objectives.objective import Objective, objective_for
 from areno.recipe import Recipe
 from areno.recipe.stored import absolute
@@ -199,9 +198,7 @@ class _Run:
         is_split = self.recipe.train.parallel == "fsdp" and self.devices.count > 1  # and may not fit on one device
         if self.recipe.train.samples:
             with self.learner.generating(in_step=is_split) as model:
-                answer = partial(
-                    answer_samples, model, self.learner.tokenizer, self.recipe, self.data, in_step=is_split
-                )
+                answer = partial(self.objective.samples, model, self.learner.tokenizer, self.data, in_step=is_split)
                 answers = self.devices.each(answer)[0] if is_split else self.devices.on_main(answer)
             self.devices.on_main(partial(save_samples, self.folder.path, moment, answers))
 

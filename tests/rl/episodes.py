@@ -11,14 +11,14 @@ from areno.inference.generation import Completion
 from areno.recipe import load_recipe
 from areno.recipe.from_python import GivenReward
 from areno.recipe.schema import Reward
-from areno.rl.episodes import Scribe
+from areno.rl.episodes import Player
 from areno.rl.rewards import Rewards
 from tests import tiny
 
 
 @functools.cache
-def scribe():
-    return Scribe(Encoder(tiny.tokenizer()))
+def player():
+    return Player(Encoder(tiny.tokenizer()))
 
 
 def row(**columns):
@@ -35,13 +35,13 @@ def _row(line):
 
 
 def completion(text):
-    encoder = scribe().encoder
+    encoder = player().encoder
     ids = [*encoder.tokenizer.encode(text, add_special_tokens=False), encoder.stop_ids[0]]
     return Completion(ids, truncated=False, logprobs=[-1.0] * len(ids))
 
 
 def episode(text, **columns):
-    return scribe().answered(row(**columns), completion(text))
+    return player().answered(row(**columns), completion(text))
 
 
 def rewards_of(*entries, **settings):
@@ -53,5 +53,5 @@ def rewards_of(*entries, **settings):
             else Reward.model_validate(entry)
             for entry in entries
         ],
-        scribe(),
+        player(),
     )

@@ -249,7 +249,7 @@ def test_where_the_answer_is_text_no_call_is_right():
         ("tool_call", {"answer": EXPECTED}, "gives 1 for", None),
         ("exact_match", {"messages": CALLING}, "gives no value for", "The reward `tool_call` scores calls"),
         (lambda completion, row: completion == row["answer"], {"answer": 4}, "gives 0 for", "earns nothing"),
-        (lambda completion, row: 0, {}, "as a.jsonl:7 has no answer", None),
+        (lambda completion, row: 0, {}, "on a.jsonl:7, for want of a right answer", None),
     ],
 )
 def test_a_review_says_what_the_right_answer_earns(caplog, reward, columns, line, warning):
