@@ -106,6 +106,10 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
+FSDP_TAKES_INTEGERS = torch.__version__ >= "2.13"
+"""FSDP2 was made for parameters of floats. This is the oldest version on which others have been tested."""
+
+
 def ddp_without_buffers() -> dict[str, Any]:
     """The option that keeps DDP from broadcasting buffers in each pass. Later versions have renamed it."""
     renamed = "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters

@@ -210,6 +210,7 @@ def test_one_shard_follows_the_plain_run(tmp_path, sections):
     assert_same_curves(sharded, train(tmp_path, "plain", **sections), rel=3e-3)
 
 
+@pytest.mark.skipif(not compat.FSDP_TAKES_INTEGERS, reason="needs a newer torch")
 def test_one_shard_of_4_bit_experts_follows_the_plain_run(tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64}
     tiny.model_folder(tmp_path / "model", "qwen3_moe", **WIDE, **experts)

@@ -28,6 +28,10 @@ def shard(scorer: Scorer, devices: Devices) -> None:
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     mesh = init_device_mesh(devices.device.type, (devices.count,))
     _expose_four_bit_weights(scorer.model, devices.device)
+    if not (compat.FSDP_TAKES_INTEGERS or all(weight.is_floating_point() for weight in scorer.parameters())):
+        raise InputError(
+            "train.parallel: fsdp needs torch 2.13 for 4-bit experts. Upgrade, or set model.quantize_experts: false"
+        )
     for layer in _layers(scorer.model):
         fully_shard(layer, mesh=mesh)
     # The embeddings and the head stay with the root, because the fused loss reads the head's weight from outside it.

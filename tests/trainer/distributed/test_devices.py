@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+from areno import compat
 from areno.runs import samples
 from tests import tiny
 from tests.trainer import faults
@@ -61,7 +62,9 @@ def test_two_processes_give_the_result_of_one(folder, tmp_path, parallel, traine
 def test_sharded_4_bit_weights_give_the_result_of_one_process(tmp_path, patch):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
     tiny.model_folder(tmp_path / "model", "qwen3_moe", hidden_size=64, mlp_only_layers=[0], **experts)
-    recipe = recipe_file(tmp_path, train=TRAIN | {"steps": 2}, model={"quantize": "nf4"})
+    recipe = recipe_file(
+        tmp_path, train=TRAIN | {"steps": 2}, model={"quantize": "nf4", "quantize_experts": compat.FSDP_TAKES_INTEGERS}
+    )
     command = ["train", recipe, f"engine.patch={patch}"]
     finish(*command, f"output={tmp_path / 'one'}")
     finish(*command, f"output={tmp_path / 'two'}", "train.parallel=fsdp", "train.checkpointing=true", ranks=2)
