@@ -4,6 +4,7 @@ import copy
 import functools
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -74,6 +75,10 @@ def processor(family):
         tokenizer_object=plain.backend_tokenizer, chat_template=template, **plain.special_tokens_map, **named
     )
     images = getattr(transformers, f"{image_kind}ImageProcessor{'' if HAS_TORCHVISION else 'Pil'}")(**pixels)
+    if HAS_TORCHVISION:  # as a user gets it: where torchvision has no Lanczos filter, transformers takes pillow's class
+        with TemporaryDirectory() as folder:
+            images.save_pretrained(folder)
+            images = transformers.AutoImageProcessor.from_pretrained(folder)
     parts, kind = {"image_processor": images, "tokenizer": tokenizer}, getattr(transformers, f"{kind}Processor")
     if "video_processor" in kind.get_attributes():
         name = "Gemma4VideoProcessor" if family == "gemma4" else "Qwen2VLVideoProcessor"

@@ -70,8 +70,7 @@ def test_every_form_of_a_row_gives_the_same_tokens_and_pixels(prepared, tmp_path
 
 
 def test_a_hub_data_set_gives_its_files_undecoded(model, tmp_path, monkeypatch):
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     seeing.picture(0).save(tmp_path / "a.jpg")
     image = {"bytes": (tmp_path / "a.jpg").read_bytes(), "path": None}
     rows = datasets.Dataset.from_list([{"image": image, "question": "red?", "answer": "blue"}])
