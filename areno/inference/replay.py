@@ -21,6 +21,7 @@ from transformers.masking_utils import sdpa_mask
 
 from areno import compat
 from areno.engine.host_reads import host_reads
+from areno.ops.backend import compute_dtype
 
 DECODING = "areno_decoding"
 
@@ -41,7 +42,15 @@ def static_cache(model: Any, length: int) -> Cache:
 
     A sliding layer's own cache counts its tokens in Python, which a graph would not repeat. Its mask keeps the window.
     """
-    return Cache(layers=[StaticLayer(length) for _ in StaticCache(model.config, 1).layers])
+    return _OneDtypeCache(layers=[StaticLayer(length) for _ in StaticCache(model.config, 1).layers])
+
+
+class _OneDtypeCache(Cache):
+    """Under autocast, keys and values can come in two dtypes, as after a float32 adapter on one of them."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        dtype = compute_dtype(keys)
+        return super().update(keys.to(dtype), values.to(dtype), *args, **kwargs)
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from torch import Tensor
 from areno.layers.mlp import activation_name
 from areno.layers.role import Role, can_bypass, stock
 from areno.ops.activation import Gate
-from areno.ops.backend import compute_dtype
-from areno.ops.experts import Projection, has_kernels, routed_mlp
+from areno.ops.backend import compute_dtype, use_triton_products
+from areno.ops.experts import Projection, routed_mlp
 from areno.ops.experts.four_bit import FourBit
 from areno.ops.lora.adapters import Adapter
 
@@ -49,7 +49,7 @@ class Experts(Role):
     def capturable(self, module: Any) -> bool:
         """Without the kernels, the host has to learn how many tokens each expert got."""
         weight = _unwrap(module)[0].down_proj
-        return weight.is_cuda and has_kernels(weight)
+        return weight.is_cuda and use_triton_products(weight)
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         experts, wrappers = _unwrap(module)
@@ -60,11 +60,12 @@ class Experts(Role):
         return run_experts(experts, wrappers, gate, *args)
 
 
+@torch.compiler.disable
 def run_experts(
     experts: Any, wrappers: Sequence[Any], gate: Gate | Callable[[Tensor], Tensor],
     hidden_states: Tensor, chosen: Tensor, weights: Tensor,
 ) -> Tensor:  # fmt: skip
-    """Takes [tokens, width], [tokens, k] and [tokens, k]."""
+    """Takes [tokens, width], [tokens, k] and [tokens, k]. `torch.compile` cannot trace the kernels' arguments."""
     dtype = compute_dtype(experts.down_proj if experts.down_proj.is_floating_point() else hidden_states)
     gate_up, down = (_projection(experts, wrappers, name) for name in PROJECTIONS)
     return routed_mlp(hidden_states.to(dtype), chosen, weights, gate_up, down, gate).to(hidden_states.dtype)

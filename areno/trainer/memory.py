@@ -188,7 +188,7 @@ def _check_longest_row(
         return max(devices.each(trial)) < math.inf
 
     if not runs(1):
-        share = next((share for share in (2, 4, 8, 16) if longest >= 2 * share and runs(share)), None)
+        share = next(filter(runs, (2**halvings for halvings in range(1, (longest // GRAIN).bit_length()))), None)
         limit = f"`data.max_length: {longest // share}` would fit" if share else "Shorter rows do not fit either"
         raise InputError(
             f"{row.where} needs a pass over {longest_row:,} tokens, which does not fit on {devices.name} even with "

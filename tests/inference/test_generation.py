@@ -5,6 +5,7 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from areno.inference import generation
 from areno.inference.generation import generate
+from areno.inference.replay import static_cache
 from areno.models.conformance import tiny_model
 from tests import tiny
 
@@ -126,3 +127,10 @@ def test_other_prompts_in_the_batch_change_no_token(model_type):
     model, options = tiny_model(model_type), {"stop_ids": (), "max_new_tokens": 4}
     prompts = [list(range(3, 3 + length)) for length in (6, 11, 6)]
     assert generate(model, prompts, **options) == generate(model, prompts, batch_size=1, **options)
+
+
+def test_the_static_cache_takes_keys_and_values_of_two_dtypes():
+    cache, values = static_cache(tiny.model(), 4), torch.randn(1, 1, 3, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        _, held = cache.update(values.bfloat16(), values, 0)
+    assert torch.equal(held[:, :, :3], values.bfloat16())

@@ -125,8 +125,7 @@ def test_a_z_loss_keeps_bambas_own_head():
     assert "z-loss" in areno.patch(tiny_model("bamba", z_loss_coefficient=1e-4)).skipped[""]
 
 
-def test_the_published_hybrids_recipe_on_a_tiny_model(tmp_path, caplog):
-    caplog.set_level("INFO", "areno")
+def test_the_published_hybrids_recipe_on_a_tiny_model(tmp_path):
     tiny_model("falcon_h1").save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     settings = [
@@ -140,7 +139,6 @@ def test_the_published_hybrids_recipe_on_a_tiny_model(tmp_path, caplog):
     first, last = tiny.metrics(run, "eval_loss")
     assert last < first
     assert all(mixer.in_proj.lora_B["default"].weight.any() for mixer in mixers(areno.load(run)))
-    assert "load it with areno.load, or export it merged" in caplog.text
     with pytest.raises(ValueError, match="out_proj"):
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run / "final")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from areno.ops.activation import Gate
@@ -28,19 +27,13 @@ def routed_mlp(
         raise ValueError(f"gate_up: expected shape {[experts, 2 * inner, width]}, got {list(gate_up.weight.shape)}")
     bias = None
     if down.bias is not None:  # each token's mix of the biases is one small product
-        bias = shares.new_zeros(len(x), experts).scatter_add(1, chosen.long(), shares).to(x.dtype) @ down.bias.to(
-            x.dtype
-        )
+        mix = shares.new_zeros(len(x), experts).scatter_add(1, chosen.long(), shares)
+        bias = mix.to(x.dtype) @ down.bias.to(x.dtype)
     arguments = x, chosen, shares, gate_up, down._replace(bias=None)
-    if isinstance(gate, Gate) and has_kernels(x):
+    if isinstance(gate, Gate) and use_triton_products(x):
         from areno.ops.experts.fused import fused_mlp
 
         y = fused_mlp(*arguments, gate)
     else:
         y = reference.routed_mlp(*arguments, gate)
     return y if bias is None else y + bias
-
-
-def has_kernels(x: Tensor) -> bool:
-    """`torch.compile` cannot trace the kernels' arguments, and gets the reference."""
-    return not torch.compiler.is_compiling() and use_triton_products(x)

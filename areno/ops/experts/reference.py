@@ -48,8 +48,6 @@ def _grouped(x: Tensor, weight: Tensor | FourBit, ends: Tensor) -> Tensor:
 
 
 def _has_grouped_product(x: Tensor, weight: Tensor) -> bool:
-    if torch.compiler.is_compiling() and x.dtype != torch.bfloat16:  # the only one that it can trace
-        return False
     supported = x.is_cpu or (x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8)
     aligned = all(size * x.element_size() % 16 == 0 for size in weight.shape[1:])
     return supported and aligned and x.dtype != torch.float64 and len(x) > 0
