@@ -10,7 +10,7 @@ from pathlib import Path
 from areno.data import Dataset, Sample, load_tokenizer, prepare, samples
 from areno.data.layouts import LayoutError, classifier_columns, count_known, find_layout, has_verdict
 from areno.data.readers import read_source
-from areno.models.load import load_config
+from areno.models.base import load_config
 from areno.recipe import Recipe, load_recipe, method_of
 from areno.recipe.keys import SCHEMA_FILE
 from areno.recipe.schema import Columns

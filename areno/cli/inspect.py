@@ -11,8 +11,8 @@ def inspect(
 ) -> None:
     """Show how a model would train: what is fused, what is not and why. Loads no weights."""
     from areno.errors import InputError
+    from areno.models.base import load_config
     from areno.models.folder.weights import skeleton
-    from areno.models.load import load_config
     from areno.models.overview import overview
     from areno.recipe.schema import Model
 

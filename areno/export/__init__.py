@@ -60,7 +60,8 @@ def export(
     from areno.export.gguf import write_gguf
     from areno.export.merged import write_merged
     from areno.models.adapter_base import write_changes
-    from areno.models.load import quiet_transformers, require_result
+    from areno.models.base import quiet_transformers
+    from areno.models.load import require_result
     from areno.models.saved import SavedModel
 
     require_result(folder)

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from areno.data import thinking_mode
 from areno.engine import auto_class
-from areno.models.load import load_config
+from areno.models.base import load_config
 from areno.recipe.schema import Model
 from areno.runs.folder import RunFolder
 

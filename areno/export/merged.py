@@ -18,9 +18,9 @@ from areno.export.fidelity import check_tokenizer, distance, probe, require_clos
 from areno.export.streamed import Streamed
 from areno.export.trained import Edited, all_weights_of, base_of
 from areno.models.adapters import load_adapter
+from areno.models.base import load_config
 from areno.models.folder.companions import write_companions
 from areno.models.folder.rewrite import Rewrite
-from areno.models.load import load_config
 from areno.models.saved import SavedModel
 from areno.recipe.schema import Model
 

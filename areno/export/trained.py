@@ -15,9 +15,10 @@ from torch import Tensor
 from areno.engine.wrappers import is_wrapper, published_name
 from areno.errors import InputError
 from areno.export.streamed import Streamed
+from areno.models.base import grown, load_config
 from areno.models.folder.source import pinned
 from areno.models.folder.weights import Read, Weights
-from areno.models.load import grown, load_config, starting_model
+from areno.models.load import starting_model
 from areno.models.quantize import rounding_of
 from areno.models.saved import SavedModel
 from areno.models.start import source_weights, trained_config

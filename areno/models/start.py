@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from areno.models.base import load_config, reading, vocabulary_size
 from areno.models.folder.weights import Weights
-from areno.models.load import load_config, reading, vocabulary_size
 from areno.recipe.schema import Model
 
 

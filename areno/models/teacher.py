@@ -8,7 +8,8 @@ import torch
 
 from areno.data import load_tokenizer
 from areno.errors import InputError
-from areno.models.load import base_model, load_config, stop_router_loss, with_adapter
+from areno.models.base import base_model, load_config
+from areno.models.load import stop_router_loss, with_adapter
 from areno.models.quantize import quantize_fp8
 from areno.recipe import Recipe
 from areno.recipe.schema import Teacher

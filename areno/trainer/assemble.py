@@ -15,9 +15,10 @@ from areno.engine.wrappers import towers_aside
 from areno.errors import InputError
 from areno.layers.four_bit_experts import uncounted_weights
 from areno.models.adapters import check_adapters
+from areno.models.base import reading
 from areno.models.context import check_context
 from areno.models.folder.source import commit_of, pinned
-from areno.models.load import reading, trainable_model
+from areno.models.load import trainable_model
 from areno.models.precision import chosen_dtype, chosen_storage
 from areno.models.vision.inputs import two_way_keyword
 from areno.models.vision.tower import tower_of

@@ -12,11 +12,12 @@ from areno.data import Dataset, load_tokenizer
 from areno.engine import auto_class
 from areno.engine.registry import plugin_for
 from areno.layers.mlp import TILE_TOKENS
+from areno.models.base import load_config
 from areno.models.context import check_context
 from areno.models.folder.quantized import format_of
 from areno.models.four_bit_experts import BYTES_PER_WEIGHT, experts_format, packable
 from areno.models.host_tables import large_tables
-from areno.models.load import load_config, outline
+from areno.models.load import outline
 from areno.models.precision import chosen_dtype, chosen_storage
 from areno.models.quantize import is_dequantized
 from areno.models.teacher import as_recipe

@@ -19,11 +19,12 @@ from areno.engine.registry import unwrapped
 from areno.engine.wrappers import towers, with_towers
 from areno.errors import InputError, RunStoppedError
 from areno.models import added_streams
+from areno.models.base import quiet_transformers
 from areno.models.folder.companions import save_tokenizer, write_companions, write_generation
 from areno.models.folder.rewrite import Rewrite
 from areno.models.folder.source import pinned
 from areno.models.folder.weights import Weights
-from areno.models.load import quiet_transformers, stop_router_loss
+from areno.models.load import stop_router_loss
 from areno.models.start import source_weights, trained_config
 from areno.ops.update import exact
 from areno.recipe import Recipe

@@ -14,7 +14,8 @@ from areno.data import load_tokenizer, prepare
 from areno.engine.registry import plugins
 from areno.layers.four_bit_experts import FourBitExperts, four_bit_experts_in
 from areno.layers.role import role_of
-from areno.models.load import base_model, trainable_model
+from areno.models.base import base_model
+from areno.models.load import trainable_model
 from areno.models.saved import SavedModel
 from areno.ops.experts.four_bit import to_nf4
 from areno.recipe import load_recipe
