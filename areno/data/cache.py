@@ -54,6 +54,7 @@ def open_store(source: Source, recipe: Recipe, encoder: Encoder, rules: RowRules
         source.limit,
         chosen_columns(source, recipe),
         chosen_images(source, recipe),
+        processor.takes_images,
         asdict(rules),
     ]
     key = json.dumps([content, settings, encoder.fingerprint, _code_hash()])
@@ -72,7 +73,8 @@ def open_store(source: Source, recipe: Recipe, encoder: Encoder, rules: RowRules
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not _whole_store(folder, files, image_setup):
-                samples = with_images(read_samples(source, recipe, for_old_run=encoder.for_old_run), processor, recipe)
+                samples = read_samples(source, recipe, processor.takes_images, for_old_run=encoder.for_old_run)
+                samples = with_images(samples, processor, recipe)
                 _write(folder, encode_samples(_with_progress(samples), encoder, rules), files, image_setup)
             return Store(folder, files)
     except OSError as error:

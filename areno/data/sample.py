@@ -6,9 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal
 
-from areno.data.images.attachments import attachments, image_column, refuse_other_media, with_column, without_images
+from areno.data.images.attachments import (
+    attachments,
+    image_column,
+    is_at_hand,
+    refuse_other_media,
+    with_column,
+    without_images,
+)
 from areno.data.layouts import Choices, count_known, find_layout, note_unused_labels
 from areno.data.messages import (
     Message,
@@ -112,7 +120,9 @@ def is_classifier(recipe: Recipe) -> bool:
     return named and LABELLED in method_of(recipe).rows.layouts
 
 
-def read_samples(source: Source, recipe: Recipe, *, for_old_run: bool = False) -> Iterator[Sample]:
+def read_samples(
+    source: Source, recipe: Recipe, model_sees: bool = False, *, for_old_run: bool = False
+) -> Iterator[Sample]:
     """areno 0.1.0 left columns of images and other media unused, and a run that it began goes on so."""
     chosen, method = chosen_columns(source, recipe), method_of(recipe)
     images = False if for_old_run else chosen_images(source, recipe)
@@ -128,12 +138,21 @@ def read_samples(source: Source, recipe: Recipe, *, for_old_run: bool = False) -
             if not chosen and images is None:
                 refuse_other_media(record.values)
             spare = [column for column in record.values if column not in layout.values()]
-            _add_images(sample, None if images is False else image_column(spare, images))
+            column = None if images is False else image_column(spare, images)
+            _add_images(sample, None if column and not images and _is_a_remark(sample, column, model_sees) else column)
         unseen = {part: name for part, name in unseen.items() if part not in sample.layout}
         yield sample
     if unseen and previous:
         part, name = unseen.popitem()
         raise InputError(f"{previous[0]}: `columns` takes the {part} from {name!r}, but no row has such a column.")
+
+
+def _is_a_remark(sample: Sample, column: str, model_sees: bool) -> bool:
+    """Text data often has such a column for a URL or a name. It stays unused where no image could be trained on."""
+    values, folder = as_images(sample.record.values[column]), Path(sample.record.file).parent
+    if not values or any(is_at_hand(value, folder) for value in values):
+        return False
+    return not (sample.messages and model_sees)
 
 
 def _add_images(sample: Sample, column: str | None) -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from areno.data import cache, prepare
+from areno.data import cache, load_tokenizer, prepare
 from areno.data.chat.template import Template
 from areno.data.control import ControlTokens
 from areno.data.pieces import WINDOW
@@ -311,3 +311,14 @@ def test_public_data_sets_are_read_as_they_are(prepared, real_data, name, method
     assert all(re.search(r"(?s)<\|im_start\|>assistant\n«.+<\|im_end\|>»\n", text) for text in texts)
     if name.startswith("glaive"):
         assert sum(text.count("«<tool_call>") for text in texts) == 211
+
+
+@pytest.mark.parametrize("row", [{"question": "red?", "answer": "blue"}, {"text": "red green blue"}])
+def test_a_text_model_leaves_an_image_column_of_urls_and_names_unused(row, tmp_path):
+    def tokens(name, *rows):
+        data = {"train": str(tiny.write_jsonl(tmp_path / name, rows)), "eval": 0}
+        recipe = load_recipe(tiny.recipe(tmp_path, data=data))
+        return prepare(recipe, load_tokenizer(recipe)).hash
+
+    named = [row | {"image": value} for value in ("https://example.com/a.jpg", "ubuntu:22.04")]
+    assert tokens("named.jsonl", *named) == tokens("plain.jsonl", row, row)

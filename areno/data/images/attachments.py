@@ -128,6 +128,15 @@ def source_of(given: Any, folder: Path) -> str | Content:
     return str(path).replace("\\", "/") if is_from_windows else str(path)
 
 
+def is_at_hand(given: Any, folder: Path) -> bool:
+    """Whether the row holds the image or names a file, as opposed to a URL or some other text."""
+    try:
+        source = source_of(given, folder)
+    except InputError:
+        return False
+    return not isinstance(source, str) or os.path.isfile(source)  # noqa: PTH113 (pathlib's raises for a long name)
+
+
 def as_parts(message: Message) -> Message:
     """As a chat template takes it."""
     if "images" not in message:

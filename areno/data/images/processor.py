@@ -56,6 +56,13 @@ class Processor:
         return config
 
     @cached_property
+    def takes_images(self) -> bool:
+        try:
+            return self.config is not None
+        except InputError:
+            return False
+
+    @cached_property
     def stock(self) -> Any:
         family, name, changes = self.config.model_type, self.settings.name, self.settings.processor
         pillow()
