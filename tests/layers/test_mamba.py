@@ -138,9 +138,9 @@ def test_the_published_hybrids_recipe_on_a_tiny_model(tmp_path):
     run = areno.train(load_recipe("hybrid", overrides=settings))
     first, last = tiny.metrics(run, "eval_loss")
     assert last < first
-    assert all(mixer.in_proj.lora_B["default"].weight.any() for mixer in mixers(areno.load(run)))
-    with pytest.raises(ValueError, match="out_proj"):
-        PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run / "final")
+    plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run / "final")
+    for model in areno.load(run), plain:
+        assert all(mixer.in_proj.lora_B["default"].weight.any() for mixer in mixers(model))
 
 
 def test_a_hybrid_from_scratch_follows_stock_transformers(tmp_path):
