@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -24,23 +24,28 @@ from areno.models.folder.source import weight_files
 from areno.models.folder.tensors import Tensors
 from areno.models.folder.weights import Weights, skeleton
 from areno.models.quantize import is_dequantized, nf4_config
+from areno.models.shared_weights import SharedWeights
 from areno.recipe import Recipe
 from areno.recipe.schema import Model
 
 log = logging.getLogger(__name__)
 
 
-def base_model(recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def base_model(
+    recipe: Recipe, tokenizer: Any, dtype: torch.dtype, device: torch.device, shared: SharedWeights | None = None
+) -> Any:
     """The model without adapters. It is the same each time, because whatever is new in it is drawn from the seed."""
     settings, config = recipe.model, load_config(recipe.model)
     torch.manual_seed(recipe.train.seed)
     packs = four_bit_experts.is_wanted(recipe, config)
     if settings.init == "random":
         model = _random(settings, config, dtype, device, packs)
-    elif packs or is_dequantized(recipe, config):
-        model = _from_tensors(settings, config, dtype, device, packs)
     else:
-        model = pretrained(settings, config, dtype, device)
+        with shared.as_they_load() if shared else nullcontext():
+            if packs or is_dequantized(recipe, config):
+                model = _from_tensors(settings, config, dtype, device, packs, shared.mapped if shared else None)
+            else:
+                model = pretrained(settings, config, dtype, device)
     keep_four_bit_trainable(model)
     fit_vocabulary(model, settings, len(tokenizer))
     host_tables.settle(model, dtype, device)  # those that were drawn or have grown
@@ -78,7 +83,10 @@ def pretrained(settings: Model, config: Any, dtype: torch.dtype, device: torch.d
         return _loaded(auto_class(config), settings.name, settings, config, dtype, device, **options)
 
 
-def _from_tensors(settings: Model, config: Any, dtype: torch.dtype, device: torch.device, packs_experts: bool) -> Any:
+def _from_tensors(
+    settings: Model, config: Any, dtype: torch.dtype, device: torch.device, packs_experts: bool,
+    keep: Callable[[Tensor], Tensor] | None,
+) -> Any:  # fmt: skip
     """transformers' own layers for FP8 and MXFP4 have no backward pass, and it cannot quantize an expert."""
     with reading("model", settings.name):
         stored, source = format_of(config, settings.name), Weights(settings, config) if packs_experts else None
@@ -89,10 +97,10 @@ def _from_tensors(settings: Model, config: Any, dtype: torch.dtype, device: torc
             _loaded, type(skeleton(config, settings.trust_remote_code)), None, settings, config, dtype, device
         )
         if source:
-            model = four_bit_experts.load(source, build, dtype, device)
+            model = four_bit_experts.load(source, build, dtype, device, keep)
         else:
             tensors = Tensors(weight_files(settings), stored)
-            model = build(state_dict=tensors.read(tensors.names, dtype))
+            model = build(state_dict=tensors.read(tensors.names, dtype, keep))
     model.name_or_path = model.config.name_or_path = settings.name
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(settings.name, revision=settings.revision)

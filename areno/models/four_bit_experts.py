@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from areno import compat
 from areno.engine.plan import class_name
 from areno.engine.registry import plugin_for
 from areno.errors import InputError
@@ -39,7 +40,7 @@ def experts_format(recipe: Recipe, config: Any) -> str | None:
     stored = quantization_of(config) if settings.init == "pretrained" else {}
     if not (settings.quantize_experts and recipe.lora and plugin and plugin.expert_targets):
         return None
-    if stored.get("quant_method") == "mxfp4" and recipe.train.parallel != "fsdp":
+    if stored.get("quant_method") == "mxfp4" and (recipe.train.parallel != "fsdp" or compat.FSDP_TAKES_INTEGERS):
         return "mxfp4"
     return "nf4" if settings.quantize == "nf4" and not stored.get("load_in_4bit") else None
 
@@ -82,8 +83,10 @@ def through_nf4(weight: Tensor, experts: Any) -> Tensor:
     return values
 
 
-def load(source: Weights, build: Build, dtype: torch.dtype, device: torch.device) -> Any:
-    """From a checkpoint."""
+def load(
+    source: Weights, build: Build, dtype: torch.dtype, device: torch.device, keep: Callable[[Tensor], Tensor] | None
+) -> Any:
+    """From a checkpoint. `keep` is as for `Tensors.read`."""
     owners, tensors = packable(source.model), source.tensors
     if missing := [name for name in owners if name not in source.group_of]:
         raise ValueError(f"it lacks {len(missing)} of the experts' weights, such as {missing[0]}")
@@ -102,8 +105,8 @@ def load(source: Weights, build: Build, dtype: torch.dtype, device: torch.device
         return weight
 
     theirs = {stored for name in owners for stored in source.group_of[name].stored}
-    state = tensors.read([name for name in tensors.names if name not in theirs and name not in source.unused], dtype)
-    return _filled(owners, build, state, packed)
+    others = [name for name in tensors.names if name not in theirs and name not in source.unused]
+    return _filled(owners, build, tensors.read(others, dtype, keep), packed)
 
 
 def draw(like: Any, drawn: Callable[[], Any], build: Build) -> Any:

@@ -21,6 +21,7 @@ from areno.models.folder.quantized import format_of
 from areno.models.folder.source import pinned
 from areno.models.precision import chosen_dtype, default_device
 from areno.models.quantize import quantize_fp8
+from areno.models.shared_weights import SharedWeights
 from areno.models.token_rows import check_rows_train, token_options
 from areno.models.untrained import untrained_tokens
 from areno.models.vision.tower import note_source
@@ -84,6 +85,7 @@ def trainable_model(
     device: torch.device,
     written: Sequence[int] = (),
     storage: torch.dtype = torch.float32,
+    shared: SharedWeights | None = None,
 ) -> Any:
     """The starting model. Frozen weights are in `dtype`; trainable ones are in `storage`, or need float32.
 
@@ -92,7 +94,7 @@ def trainable_model(
     if recipe.model.init == "pretrained":
         format_of(load_config(recipe.model), recipe.model.name)  # which refuses one that could never be exported
     _check_adapter_base(recipe)
-    model = base_model(recipe, tokenizer, dtype if recipe.lora else storage, device)
+    model = base_model(recipe, tokenizer, dtype if recipe.lora else storage, device, shared)
     return _made_trainable(model, recipe, tokenizer, untrained_tokens(model, written) if recipe.lora else [], storage)
 
 

@@ -62,7 +62,8 @@ def assemble(
     # A run of areno 0.1.0 trained no such rows, and its checkpoints have none.
     written = earlier.get("added_targets", []) if earlier else schedule.data.added_targets
     devices.each(partial(check_fit, recipe, schedule.data, tokenizer, devices, storage))
-    model = trainable_model(recipe, tokenizer, dtype, home, written, storage)
+    load = partial(trainable_model, recipe, tokenizer, dtype, home, written, storage)
+    model = parallel.load_for_sharding(load, devices) if sharded else load()
     objective.prepare(model)
     others = objective.load_frozen(dtype, device)
     for own in (model, *others.values()):

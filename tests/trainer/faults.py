@@ -2,9 +2,11 @@
 
 import math
 import os
+import re
 import resource
 import signal
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -15,6 +17,8 @@ from areno.trainer import assemble, learner
 from areno.trainer.graphs import NotCapturableError, Shape
 from tests import tiny
 from tests.trainer.runs import after_step
+
+SMAPS = Path("/proc/self/smaps")
 
 
 def kill_at_file_operation(number, folder, rank):
@@ -80,15 +84,19 @@ def refuse_capture(only_rank, rank):
     learner.Graphs = record
 
 
-def require_mapped_weights(rank):
-    """Fails unless every weight but an adapter's still lies in its file when the model is sharded."""
+def require_mapped_weights(scratch, rank):
+    """Fails unless, until it is sharded, each weight but an adapter's lies unchanged in a file that all share."""
     from areno.trainer.distributed import parallel
 
     def shard(scorer, devices, original=parallel.shard):
-        files = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
-        spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in files]
-        for name, weight in scorer.named_parameters():
-            assert "lora_" in name or any(weight.data_ptr() in span for span in spans), name
+        maps = re.findall(r"(?ms)^(\w+)-(\w+) \S+ \w+ \S+ (\d+).*?^Anonymous: +(\d+)", SMAPS.read_text())
+        files = {range(int(start, 16), int(end, 16)): inode for start, end, inode, own in maps if own == "0" != inode}
+        weights = {name: weight for name, weight in scorer.named_parameters() if "lora_" not in name}
+        inodes = {name: files[span] for name, weight in weights.items() for span in files if weight.data_ptr() in span}
+        assert inodes.keys() == weights.keys(), weights.keys() - inodes.keys()
+        assert devices.each(lambda: inodes) == [inodes] * devices.count
         original(scorer, devices)
 
-    parallel.shard = shard
+    tempfile.tempdir = str(scratch)
+    if SMAPS.exists():
+        parallel.shard = shard

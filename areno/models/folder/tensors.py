@@ -1,6 +1,6 @@
 """A checkpoint's tensors under their stored names. The files are mapped, so a tensor takes memory only while used."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from pathlib import Path
 
@@ -37,12 +37,15 @@ class Tensors:
                 found |= {part: file.get_tensor(part) for part in together}
         return found
 
-    def read(self, names: list[str], dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-        """With the quantized ones dequantized, to `dtype`."""
+    def read(
+        self, names: list[str], dtype: torch.dtype = torch.float32, keep: Callable[[Tensor], Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """With the quantized ones dequantized, to `dtype`. `keep` may move each of those before the next is made."""
         stored = self.stored(names)
 
         def decoded(parts: Parts) -> Tensor:
             assert self.format
-            return self.format.decode({key: stored[part] for key, part in parts.items()}).to(dtype)
+            weight = self.format.decode({key: stored[part] for key, part in parts.items()}).to(dtype)
+            return keep(weight) if keep else weight
 
         return {name: decoded(self.quantized[name]) if name in self.quantized else stored[name] for name in names}

@@ -1,9 +1,14 @@
 """How several devices hold one model. Each way leaves the mean of the devices' gradients on every device."""
 
+import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from socket import gethostname
+from tempfile import gettempdir
 from typing import Any
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -14,8 +19,23 @@ from torch.nn.parallel import DistributedDataParallel
 
 from areno import compat
 from areno.errors import InputError
+from areno.layers.four_bit_experts import four_bit_experts_in
+from areno.models.shared_weights import SharedWeights
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.scorer import Scorer
+
+
+def load_for_sharding(load: Callable[[SharedWeights | None], Any], devices: Devices) -> Any:
+    """The model that `load` makes, in memory that a machine's processes share."""
+    if devices.count == 1:
+        return load(None)
+    folder, loaded = Path(gettempdir(), f"areno-{gethostname()}-{devices.on_main(uuid4)}"), []
+    try:
+        devices.each(lambda: folder.mkdir(0o700, exist_ok=True))
+        devices.each(lambda: loaded.append(load(SharedWeights(folder))))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)  # a file lasts for as long as it is mapped
+    return loaded.pop()
 
 
 def shard(scorer: Scorer, devices: Devices) -> None:
@@ -39,7 +59,10 @@ def shard(scorer: Scorer, devices: Devices) -> None:
 
 
 def _expose_four_bit_weights(model: nn.Module, device: torch.device) -> None:
-    """FSDP makes plain parameters of floats. So the packed bytes pose as those, and the scales stay with the layer."""
+    """FSDP shards only plain parameters. So bitsandbytes' codes pose as floats, and its scales stay with the layer."""
+    for experts in four_bit_experts_in(model):
+        for name, scales in list(experts.named_buffers(recurse=False)):
+            setattr(experts, name, nn.Parameter(scales, requires_grad=False))
     for name, weight in list(model.named_parameters()):
         if (state := getattr(weight, "quant_state", None)) is not None:
             layer: Any = model.get_submodule(name.removesuffix(".weight"))

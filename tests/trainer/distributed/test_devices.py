@@ -13,6 +13,7 @@ import torch
 from areno import compat
 from areno.runs import samples
 from tests import tiny
+from tests.export.test_quantized import in_fp8, in_mxfp4
 from tests.trainer import faults
 from tests.trainer.runs import (
     LOOPBACK,
@@ -45,7 +46,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("trained", ["lora", "all"])
 def test_two_processes_give_the_result_of_one(folder, tmp_path, parallel, trained):
     command = ["train", folder / f"{trained}.yaml", f"train.parallel={parallel}"]
-    printed = finish(*command, f"output={tmp_path / 'two'}", ranks=2)
+    mapped = partial(faults.require_mapped_weights, tmp_path)
+    printed = finish(*command, f"output={tmp_path / 'two'}", ranks=2, prepare=mapped)
     assert printed.count("on 2 x cpu") == 1
     assert "Warning" not in printed
     assert_same_result(tmp_path / "two", folder / trained)
@@ -58,25 +60,43 @@ def test_two_processes_give_the_result_of_one(folder, tmp_path, parallel, traine
     assert_identical(tmp_path / "killed", tmp_path / "two")
 
 
-@pytest.mark.parametrize("patch", ["true", "false"])
-def test_sharded_4_bit_weights_give_the_result_of_one_process(tmp_path, patch):
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
-    tiny.model_folder(tmp_path / "model", "qwen3_moe", hidden_size=64, mlp_only_layers=[0], **experts)
-    recipe = recipe_file(
-        tmp_path, train=TRAIN | {"steps": 2}, model={"quantize": "nf4", "quantize_experts": compat.FSDP_TAKES_INTEGERS}
-    )
-    command = ["train", recipe, f"engine.patch={patch}"]
+def experts_in(dtype):
+    def write(folder):
+        experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
+        tiny.model("qwen3_moe", hidden_size=64, mlp_only_layers=[0], **experts).to(dtype).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+
+    return write
+
+
+NF4 = {"model": {"quantize": "nf4", "quantize_experts": compat.FSDP_TAKES_INTEGERS}}
+CONVERTED = {
+    "nf4": (experts_in(torch.float32), NF4),
+    "nf4, unfused": (experts_in(torch.float32), NF4 | {"engine": {"patch": False}}),
+    "cast and stacked": (experts_in(torch.bfloat16), {"lora": False}),
+    "dequantized": (lambda folder: in_fp8(folder, folder.with_name("twin")), {}),
+    "mxfp4": (lambda folder: in_mxfp4(folder, folder.with_name("twin")), {}),
+}
+
+
+@pytest.mark.parametrize("kind", CONVERTED)
+def test_weights_that_change_as_they_load_are_held_once_and_give_the_result_of_one_process(tmp_path, kind):
+    write, sections = CONVERTED[kind]
+    write(tmp_path / "model")
+    (scratch := tmp_path / "scratch").mkdir()
+    command = ["train", recipe_file(tmp_path, train=TRAIN | {"steps": 2}, **sections)]
     finish(*command, f"output={tmp_path / 'one'}")
-    finish(*command, f"output={tmp_path / 'two'}", "train.parallel=fsdp", "train.checkpointing=true", ranks=2)
+    sharded = [f"output={tmp_path / 'two'}", "train.parallel=fsdp", "train.checkpointing=true"]
+    finish(*command, *sharded, ranks=2, prepare=partial(faults.require_mapped_weights, scratch))
     assert_same_result(tmp_path / "two", tmp_path / "one")
     assert (tmp_path / "two" / samples.FILE).read_text() == (tmp_path / "one" / samples.FILE).read_text()
+    assert not list(scratch.glob("areno-*"))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory maps")
-@pytest.mark.parametrize("trained", ["lora", "all"])
-def test_no_process_copies_the_weights_before_it_takes_its_shard(folder, tmp_path, trained):
-    command = ["train", folder / f"{trained}.yaml", f"output={tmp_path}", "train.parallel=fsdp", "train.steps=1"]
-    finish(*command, "train.samples=0", ranks=2, prepare=faults.require_mapped_weights)
+def test_no_room_for_converted_weights_is_told_once(folder, tmp_path):
+    command = ["train", folder / "lora.yaml", f"output={tmp_path}", "train.parallel=fsdp", "model.dtype=bfloat16"]
+    status, printed = Command(*command, ranks=2, prepare=faults.fill_disk).wait()
+    assert (status, printed.count("set TMPDIR")) == (2, 1), printed
 
 
 def test_ddp_with_weights_that_no_pass_uses(tmp_path):
