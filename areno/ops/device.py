@@ -18,6 +18,15 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def both(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """mask & condition, for a scalar condition. The interpreter makes integers of that, and refuses them as a mask."""
+    mask &= condition
+    if _INTERPRETED:
+        mask = mask.to(tl.int32) != 0
+    return mask
+
+
+@triton.jit
 def store(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor = None) -> None:
     """Store float32 `x`, rounded to the pointer's dtype."""
     tl.store(pointer, narrow(x, pointer.dtype.element_ty), mask=mask)

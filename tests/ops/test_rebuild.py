@@ -35,6 +35,8 @@ def test_a_norms_output_is_not_kept_and_the_gradient_is_the_same(norm, case):
         y = norm(x, weight)
         kept, rebuilt, memory = layer(y.clone()), layer(y), weakref.ref(y.untyped_storage())
         del y
+        if not x.is_cuda:
+            gc.collect()  # Triton's interpreter leaves a kernel's arguments in reference cycles
         assert memory() is None
         assert torch.equal(*(torch.autograd.grad(out.sum(), a)[0] for out in (kept, rebuilt)))
 

@@ -46,4 +46,4 @@ def attention_forward(
         out = dot(narrow(p, v.dtype), v, out * decay[:, None])
         top, total = new_top, total * decay + tl.sum(p, 1)
     store_head(OUT, (row, head, own, start), length, HEADS * V_DIM, V_DIM, out / total[:, None])
-    tl.store(LSE + tl.program_id(0).to(tl.int64) * padded(length) + query, top + tl.log2(total), start == 0)
+    tl.store(LSE + tl.program_id(0).to(tl.int64) * padded(length) + query, top + tl.log2(total), start + 0 * query == 0)

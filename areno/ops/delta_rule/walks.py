@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from areno.ops.delta_rule.tokens import FACTORS, READ_K, READ_Q, WRITE
-from areno.ops.device import dot, narrow, store
+from areno.ops.device import both, dot, narrow, store
 from areno.ops.heads import load_head, store_head
 from areno.ops.launch import Relaunched
 
@@ -84,7 +84,7 @@ def _walk(
     in_state, inside = _block_of_state(sequence, start, DK, DV, KEYS, VALUES)
     state = tl.zeros((VALUES, KEYS), tl.float32)
     if FIRST is not None:
-        state = tl.load(FIRST + in_state, inside & (own == 0), 0.0).to(tl.float32)
+        state = tl.load(FIRST + in_state, both(inside, own == 0), 0.0).to(tl.float32)
 
     for step in tl.range(begin, end, num_stages=STAGES):
         chunk = chunks - 1 - step if REVERSE else step
@@ -116,7 +116,7 @@ def _walk(
             state = dot(written, k, state * through)
         store_head(OUT, (row, head, tl.where(step >= own, first, length), start), length, OUT_STRIDE, DV, tl.trans(out))
     if LAST is not None:
-        store(LAST + in_state, state, inside & (own < end) & (end == chunks))
+        store(LAST + in_state, state, both(inside, (own < end) & (end == chunks)))
 
 
 @Relaunched

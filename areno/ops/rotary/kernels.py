@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import ceil_div, dense, power_of_two, rows_of
-from areno.ops.device import store
+from areno.ops.device import both, store
 from areno.ops.launch import Relaunched
 from areno.ops.rebuild import rebuildable
 from areno.ops.rotary.reference import Heads
@@ -98,13 +98,14 @@ def _rope(
 
     # A value head is a key head with no angle and a weight of 1.
     y = _load(source, columns, exist, live, 0.0)
-    cos = _load(COS + token * (2 * HALF), columns[:2], exist, live & rotates, 1.0)
-    sin = _load(SIN + token * (2 * HALF), columns[:2], exist, live & rotates, 0.0)
+    cos = _load(COS + token * (2 * HALF), columns[:2], exist, both(live, rotates), 1.0)
+    sin = _load(SIN + token * (2 * HALF), columns[:2], exist, both(live, rotates), 0.0)
     if WQ is not None:
         x = y if DQKV is None else _load(whole, columns, exist, live, 0.0)
         scale = tl.where(live, tl.rsqrt(_inner(x, x) / DIM + EPS), 0.0)
         # Loaded for every token, it has the layout of the heads. As one row it would pull them through shared memory.
-        weight = _load((WQ if head < first_key else WK) + 0 * token, columns, exist, live & rotates, 1.0 - OFFSET)
+        weights = (WQ if head < first_key else WK) + 0 * token
+        weight = _load(weights, columns, exist, both(live, rotates), 1.0 - OFFSET)
     if DQKV is None:
         if WQ is not None:
             y = _times(x, weight, OFFSET, scale)
