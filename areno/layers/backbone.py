@@ -41,6 +41,9 @@ class Backbone(Role):
     needs_masks: bool = False
     """Whether some attention layer is not ours, and needs transformers' masks."""
 
+    def longest_continued(self, module: Any) -> float:
+        return 0 if self.needs_masks else super().longest_continued(module)
+
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs = by_name(module, args, kwargs)
         if isinstance(mask := kwargs.get("attention_mask"), Positions):

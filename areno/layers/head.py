@@ -77,6 +77,12 @@ class Head(Role):
         logprobs = self.in_chunks(target_logprobs, module, hidden, targets, temperature)
         return logprobs.sum() if summed else logprobs
 
+    def logits(self, module: Any, hidden: Tensor) -> Tensor:
+        """[rows, width] to [rows, vocabulary], for the sampler."""
+        logits = module.get_output_embeddings()(hidden.to(compute_dtype(module.get_input_embeddings().weight)))
+        scale, softcap = self._scale_and_softcap(module, 1.0)
+        return logits if scale == 1 and softcap is None else capped(logits, scale, softcap)
+
     def predictions(self, module: Any, hidden: Tensor, temperature: float) -> Predictions:
         """A teacher's."""
         head = module.get_output_embeddings()

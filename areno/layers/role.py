@@ -1,5 +1,6 @@
 """What every fused layer is: a forward that stands in for a module's own."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
@@ -29,6 +30,10 @@ class Role:
     def capturable(self, module: Any) -> bool:
         """Whether its forward, with this module's device and dtype, never waits for the host."""
         return True
+
+    def longest_continued(self, module: Any) -> float:
+        """The most tokens that a row may reach in areno's sampler, which hands mixers the keyword `continuation`."""
+        return math.inf
 
     def prepare(self, module: Any) -> None:
         """Rearranges the module's memory, if that helps. Names and values stay."""

@@ -33,6 +33,10 @@ class IndexedAttention(RotaryAttention):
 
     name = "indexed attention"
 
+    def longest_continued(self, module: Any) -> float:
+        """The cache has no keys for the indexer."""
+        return min(super().longest_continued(module), _longest_plain(module.indexer))
+
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         if "documents" not in kwargs:  # the indexer's masks differ from one release of transformers to the next
             return stock(module)(*args, **kwargs)
@@ -41,9 +45,13 @@ class IndexedAttention(RotaryAttention):
     def function(self, module: Any, hidden: Tensor, tables: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         documents, length = kwargs["documents"], hidden.shape[1]
         longest = length if documents is None else min(length, documents.longest or length)
-        if longest < module.indexer.token_budget + module.indexer.compress_ratio:
+        if longest <= _longest_plain(module.indexer):
             return attend
         return partial(_attend_to_the_best, index=_index(module.indexer, hidden, tables), longest=longest)
+
+
+def _longest_plain(indexer: Any) -> int:
+    return int(indexer.token_budget + indexer.compress_ratio - 1)
 
 
 @torch.no_grad()

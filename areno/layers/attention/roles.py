@@ -14,8 +14,10 @@ from areno.layers.attention.two_way import TwoWay
 from areno.layers.linear import join, project
 from areno.layers.norm import epsilon, fusable_norm, weight_of
 from areno.layers.role import Role, has_cache, stock, too_wide
+from areno.ops import decoding
 from areno.ops.attention import LARGEST_HEAD, causal_attention
 from areno.ops.attention.documents import Documents
+from areno.ops.decoding import Continuation
 from areno.ops.gated_norm import Norm, apply_gated_norm
 from areno.ops.rotary import rope, split_and_rope
 from areno.ops.rotary.reference import HeadNorm, Heads, split_heads
@@ -42,6 +44,9 @@ class Attention(Role):
     def capturable(self, module: Any) -> bool:
         """Where our kernels do not serve, attention goes document by document, and the host must know the borders."""
         return not getattr(module, "attention_dropout", 0) and self.caveat(module) is None
+
+    def longest_continued(self, module: Any) -> float:
+        return 0 if self.caveat(module) else super().longest_continued(module)
 
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         if "documents" not in kwargs:
@@ -133,13 +138,20 @@ class RotaryAttention(Attention):
 def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, documents: Documents | None,
     scaling: float | None = None, dropout: float = 0.0, sliding_window: int | None = None,
-    softcap: float | None = None, s_aux: Tensor | None = None, two_way: TwoWay | None = None, **_: Any,
+    softcap: float | None = None, s_aux: Tensor | None = None, two_way: TwoWay | None = None,
+    continuation: Continuation | None = None, shared_as: str | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    """An attention function as transformers spells them, on [batch, heads, length, dim]."""
+    """An attention function as transformers spells them, on [batch, heads, length, dim].
+
+    Layers whose keys and values are `shared_as` one name keep one copy of them in the sampler's cache.
+    """
     if softcap is not None and compat.attention_name(getattr(module.config, "original", module.config)) == "sdpa":
         softcap = None  # transformers' SDPA path leaves it out, and a patch never changes the maths
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    if continuation is not None:
+        scoring = decoding.Scoring(scale, sliding_window, softcap, s_aux)
+        return decoding.attend(q, k, v, continuation, scoring, shared_as).contiguous(), None
     out = causal_attention(
         q, k, v, documents, scale=scale, window=sliding_window, softcap=softcap, sinks=s_aux, dropout=dropout
     )

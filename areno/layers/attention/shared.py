@@ -1,6 +1,8 @@
 """Attention in which later layers reuse the keys and values of an earlier one, as in Gemma 4."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +29,11 @@ class SharedAttention(RotaryAttention):
 
     def projections(self, module: Any) -> list[nn.Module]:
         return [layer for name in self.qkv if (layer := getattr(module, name, None)) is not None]
+
+    def function(self, module: Any, hidden: Tensor, tables: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
+        function = super().function(module, hidden, tables, kwargs)
+        is_shared = module.is_kv_shared_layer or module.store_full_length_kv
+        return partial(function, shared_as=module.layer_type) if is_shared and "continuation" in kwargs else function
 
     def heads(self, module: Any, hidden: Tensor, tables: Any, kwargs: dict[str, Any]) -> Heads:
         qkv = project(hidden, *self.projections(module)).unflatten(-1, (-1, module.head_dim))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from areno.layers.backbone import by_name
 from areno.layers.linear import join, project
 from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock, too_wide
+from areno.ops import decoding
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import use_triton_products, widen
 from areno.ops.convolution import causal_conv1d
@@ -66,6 +67,8 @@ class GatedDeltaNet(Role):
             group = layout.h // layout.hk
             projected = _regrouped(projected, [layout.dk, layout.dk, group * layout.dv, group * layout.dv])
             ba = _regrouped(ba, [group, group])
+        if continuation := kwargs.get("continuation"):
+            return project(_continue(module, projected, ba, layout, continuation), module.out_proj)
         return project(_mix(module, projected, ba, layout, documents), module.out_proj)
 
 
@@ -78,12 +81,10 @@ def _regrouped(projected: Tensor, widths: list[int]) -> Tensor:
 @torch.compiler.disable
 def _mix(module: Any, projected: Tensor, ba: Tensor, layout: Layout, documents: Documents | None) -> Tensor:
     """What lies between the projections. `torch.compile` cannot trace its writes to slices, and has nothing to fuse."""
-    norm = Norm(module.norm.variance_epsilon, layout.dv, before_gate=True, gate=module.norm.activation)
-    taps = module.conv1d.weight[:, 0]
-    plain_norm = can_bypass(module.norm) and next(module.norm.children(), None) is None
+    norm, taps = _norm_options(module), module.conv1d.weight[:, 0]
     # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
     fits = max(layout.dk, layout.dv) <= LARGEST_HEAD and projected.shape[1] > 1 and projected.numel() > 0
-    if use_triton_products(projected) and fits and plain_norm and projected.dtype != torch.float16:
+    if use_triton_products(projected) and fits and norm is not None and projected.dtype != torch.float16:
         from areno.ops.delta_rule.mixer import FusedMixer
 
         return FusedMixer.apply(
@@ -95,9 +96,30 @@ def _mix(module: Any, projected: Tensor, ba: Tensor, layout: Layout, documents: 
     g = -widen(module.A_log).exp() * F.softplus(widen(a) + module.dt_bias)
     q, k, v = layout.heads(causal_conv1d(qkv, taps, seq_idx=seq_idx))
     o = gated_delta_rule(q, k, v, g, widen(b).sigmoid(), normalize_qk=True, seq_idx=seq_idx)
-    if plain_norm:
-        return apply_gated_norm(o.flatten(2), z, module.norm.weight, norm)
-    return module.norm(o.reshape(-1, layout.dv), z.reshape(-1, layout.dv)).view(z.shape)
+    return _gated(module, o, z, norm)
+
+
+def _continue(
+    module: Any, projected: Tensor, ba: Tensor, layout: Layout, continuation: decoding.Continuation
+) -> Tensor:
+    """`_mix` in the sampler."""
+    (qkv, z), (b, a) = layout.split(projected), ba.chunk(2, 2)
+    q, k, v = layout.heads(decoding.convolve(qkv, module.conv1d.weight[:, 0], None, continuation))
+    o = decoding.gated_delta_rule(q, k, v, a, b, decoding.Decay(module.A_log, module.dt_bias), continuation)
+    return _gated(module, o, z, _norm_options(module))
+
+
+def _gated(module: Any, o: Tensor, z: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return module.norm(o.reshape(-1, o.shape[3]), z.reshape(-1, o.shape[3])).view(z.shape)
+    return apply_gated_norm(o.flatten(2), z, module.norm.weight, norm)
+
+
+def _norm_options(module: Any) -> Norm | None:
+    """None if the norm has a hook or a wrapper, and so must be called."""
+    if not can_bypass(module.norm) or next(module.norm.children(), None) is not None:
+        return None
+    return Norm(module.norm.variance_epsilon, module.head_v_dim, before_gate=True, gate=module.norm.activation)
 
 
 def redraw_mixers(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from areno.layers.backbone import by_name
 from areno.layers.linear import project
 from areno.layers.mlp import activation_name
 from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock
+from areno.ops import decoding
 from areno.ops.backend import use_triton_products
 from areno.ops.convolution import causal_conv1d
 from areno.ops.gated_norm import Norm, gated_rms_norm
@@ -53,7 +54,9 @@ class Mamba2Mixer(Role):
         projected = project(hidden * module.ssm_in_multiplier if self.multipliers else hidden, module.in_proj)
         if self.multipliers:
             projected = projected * module.mup_vector.to(projected.dtype)
-        return project(_mix(module, projected, mask, seq_idx).to(hidden.dtype), module.out_proj)
+        continuation = kwargs.get("continuation")
+        mixed = _continue(module, projected, continuation) if continuation else _mix(module, projected, mask, seq_idx)
+        return project(mixed.to(hidden.dtype), module.out_proj)
 
 
 @torch.compiler.disable
@@ -75,22 +78,37 @@ def _mix(module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | 
 def _mix_op_by_op(
     module: Any, projected: Tensor, mask: Tensor | None, seq_idx: Tensor | None, norm: Norm | None
 ) -> Tensor:
-    width, shared = module.intermediate_size, module.n_groups * module.ssm_state_size
-    gate, xBC, dt = projected.split([width, width + 2 * shared, module.num_heads], -1)
+    gate, xBC, dt = _split_projection(module, projected)
     xBC = causal_conv1d(xBC, module.conv1d.weight[:, 0], module.conv1d.bias, seq_idx=seq_idx)
-    x, B, C = (xBC if mask is None else xBC * mask).split([width, shared, shared], -1)
+    x, B, C = _split_heads(module, xBC if mask is None else xBC * mask)
     y = ssd(
-        x.unflatten(-1, (module.num_heads, -1)),
-        dt,
-        -module.A_log.float().exp(),
-        B.unflatten(-1, (module.n_groups, -1)),
-        C.unflatten(-1, (module.n_groups, -1)),
-        D=module.D,
-        dt_bias=module.dt_bias,
-        dt_softplus=True,
-        dt_limit=module.time_step_limit,
-        seq_idx=seq_idx,
-    ).flatten(2)
+        x, dt, -module.A_log.float().exp(), B, C, D=module.D,
+        dt_bias=module.dt_bias, dt_softplus=True, dt_limit=module.time_step_limit, seq_idx=seq_idx,
+    )  # fmt: skip
+    return _gated(module, y.flatten(2), gate, norm)
+
+
+def _continue(module: Any, projected: Tensor, continuation: decoding.Continuation) -> Tensor:
+    """`_mix` in the sampler."""
+    gate, xBC, dt = _split_projection(module, projected)
+    x, B, C = _split_heads(module, decoding.convolve(xBC, module.conv1d.weight[:, 0], module.conv1d.bias, continuation))
+    decay = decoding.Decay(module.A_log, module.dt_bias, module.time_step_limit)
+    y = decoding.ssd(x, dt, B, C, module.D, decay, continuation)
+    return _gated(module, y.flatten(2), gate, _norm_options(module))
+
+
+def _split_projection(module: Any, projected: Tensor) -> tuple[Tensor, ...]:
+    """(gate, xBC, dt)"""
+    return projected.split([module.intermediate_size, len(module.conv1d.weight), module.num_heads], -1)
+
+
+def _split_heads(module: Any, xBC: Tensor) -> tuple[Tensor, ...]:
+    """(x, B, C)"""
+    x, B, C = xBC.split([module.intermediate_size, *[module.n_groups * module.ssm_state_size] * 2], -1)
+    return x.unflatten(-1, (module.num_heads, -1)), *(y.unflatten(-1, (module.n_groups, -1)) for y in (B, C))
+
+
+def _gated(module: Any, y: Tensor, gate: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return module.norm(y, gate)
     weight = getattr(module.norm, "weight", None)

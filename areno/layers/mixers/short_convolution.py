@@ -7,6 +7,7 @@ from torch import Tensor
 
 from areno.layers.linear import project
 from areno.layers.role import Role, has_cache, has_foreign_forward, stock
+from areno.ops import decoding
 from areno.ops.convolution import causal_conv1d
 
 
@@ -27,5 +28,9 @@ class ShortConvolution(Role):
         if (mask := kwargs.get("attention_mask")) is not None:
             hidden_states = hidden_states * mask[..., None].bool()
         b, c, x = project(hidden_states, module.in_proj).chunk(3, -1)
-        mixed = causal_conv1d(b * x, module.conv.weight[:, 0], module.conv.bias, seq_idx=seq_idx, activation=None)
+        taps = module.conv.weight[:, 0]
+        if continuation := kwargs.get("continuation"):
+            mixed = decoding.convolve(b * x, taps, module.conv.bias, continuation, silu=False)
+        else:
+            mixed = causal_conv1d(b * x, taps, module.conv.bias, seq_idx=seq_idx, activation=None)
         return project(c * mixed, module.out_proj)

@@ -72,6 +72,9 @@ class NGramMemory(Role):
         """The table may be kept on the host."""
         return module.ple_embedding.ngram_embedding.weight.device == module.conv1d.weight.device
 
+    def longest_continued(self, module: Any) -> float:
+        return 0
+
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         documents = kwargs.pop("documents", None)
         if documents is None:
