@@ -6,7 +6,7 @@ Names resolve on first use, so that importing areno, and with it `areno --help`,
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from areno.api import load, train
+from areno.api import load, sample, train
 from areno.errors import InputError, RunStoppedError
 from areno.version import __version__ as __version__
 
@@ -29,6 +29,7 @@ __all__ = [
     "load",
     "ops",
     "patch",
+    "sample",
     "train",
 ]
 

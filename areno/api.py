@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +15,7 @@ from areno.notices import showing_notices
 if TYPE_CHECKING:
     import torch
 
+    from areno.inference.completion import Completion
     from areno.recipe import Recipe
 
 
@@ -102,6 +103,44 @@ def load(
 
     with result_of(run, base, tuned=tuned) as folder:
         return load_run(folder, dtype=dtype, device=device, tuned=tuned)
+
+
+def sample(
+    model: Any,
+    prompts: Iterable[Sequence[int]],
+    *,
+    max_new_tokens: int,
+    n: int = 1,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    stop_ids: Iterable[int] = (),
+    seed: int = 0,
+) -> list[list[Completion]]:
+    """For each prompt, `n` completions with their `.ids` and `.logprobs`, from the sampler that GRPO uses.
+
+    Args:
+        model: A transformers or PEFT model. One that is not patched is patched for the call, which takes a moment.
+        prompts: Lists of token ids.
+        max_new_tokens: A completion that reaches so many without a stop token is `.truncated`.
+        n: How many for each prompt. They share one pass over it, and one copy of its keys and values.
+        temperature: Divides the logits; 0 is greedy. The model's own generation settings are set aside.
+        top_p: Only the likeliest tokens that together have this probability are sampled. The log-probabilities are
+            those of the whole tempered distribution.
+        stop_ids: A completion ends with the first of these, which it includes.
+        seed: With the prompt's ids it decides the samples, whichever other prompts there are.
+
+    Raises:
+        InputError: An argument is out of range, or a prompt is not a list of the model's ids.
+
+    Example:
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        [completions] = areno.sample(model, [ids], n=4, max_new_tokens=64, stop_ids=[tokenizer.eos_token_id])
+        for completion in completions:
+            print(sum(completion.logprobs), tokenizer.decode(completion.ids))
+    """
+    from areno.inference.sample import sample
+
+    return sample(model, prompts, max_new_tokens, n, temperature, top_p, stop_ids, seed)
 
 
 def _functions(given: Any, argument: str) -> list[Callable[..., Any]]:

@@ -1,1 +1,1 @@
-"""Decoding. Rollouts, `areno eval`, `areno chat` and the report's samples all go through `generate`."""
+"""Decoding. Rollouts, `areno eval`, `areno chat` and the report's samples all go through `generation.Sampler`."""

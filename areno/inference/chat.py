@@ -1,17 +1,17 @@
 """A conversation with a model, in the very tokens that training would have used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
-from torch import Tensor
 
-from areno.data import Encoder
 from areno.data.images.attachments import Attachment
 from areno.data.images.processor import Processor
 from areno.errors import InputError
-from areno.inference.generation import Completion, generate
+from areno.inference.completion import Completion
+from areno.inference.generation import Sampler
 from areno.inference.questions import room
 from areno.models.precision import autocast
 from areno.models.saved import SavedModel
@@ -31,6 +31,7 @@ class Chat:
         processor, most = Processor(saved.recipe.model), saved.recipe.data.max_pixels
         self.images = [processor.shown(Attachment(0, str(path)), Path.cwd(), most) for path in images]
         self.model, self.encoder, self.dtype = saved.load(), saved.encoder, saved.dtype
+        self.sampler = Sampler(self.model, cuda_graphs=saved.recipe.engine.cuda_graphs is not False)
         self.temperature, self.max_new_tokens = temperature, max_new_tokens
         self.opening = [{"role": "system", "content": system}] if system else []
         self.history: list[dict[str, Any]] = []
@@ -40,7 +41,8 @@ class Chat:
         turn = {"role": "user", "content": text} | ({"images": self.images} if self.images and not self.history else {})
         [[sequence]] = self.encoder.encode([self.encoder.render_prompt([*self.opening, *self.history, turn])])
         prompt = sequence.ids.tolist()
-        completion = self.write(prompt, self.limit(prompt), show, seed, sequence.images)
+        with self.writing(show) as write:
+            completion = write(prompt, self.limit(prompt), seed, sequence.images)
         self.history += [turn, {"role": "assistant", "content": completion.text(self.encoder.tokenizer)}]
         return not completion.truncated
 
@@ -50,38 +52,19 @@ class Chat:
             raise InputError(f"the conversation has {len(prompt):,} tokens, which fill the model's context")
         return limit
 
-    def write(
-        self, prompt: list[int], limit: int, show: Callable[[str], None], seed: int, images: Sequence[Any] = ()
-    ) -> Completion:
-        with autocast(self.model.device, self.dtype):
-            (completion,) = generate(
-                self.model,
-                [prompt],
-                stop_ids=self.encoder.stop_ids,
-                max_new_tokens=limit,
-                temperature=self.temperature,
-                seeds=[seed],
-                images=[images],
-                streamer=_Streamer(self.encoder, show),
-            )
-        return completion
+    @contextmanager
+    def writing(self, show: Callable[[str], None]) -> Iterator[Callable[..., Completion]]:
+        """Gives `write(prompt, limit, seed, images)`, which shows whole characters as they come."""
 
+        def write(prompt: list[int], limit: int, seed: int, images: Sequence[Any] = ()) -> Completion:
+            stream = DecodeStream(skip_special_tokens=False)
 
-class _Streamer:
-    """Takes tokens from transformers' `generate`, and passes on whole characters."""
+            def show_token(token: int) -> None:
+                if token not in self.encoder.stop_ids:
+                    show(stream.step(self.encoder.tokenizer.backend_tokenizer, token) or "")
 
-    def __init__(self, encoder: Encoder, show: Callable[[str], None]) -> None:
-        self._encoder, self._show = encoder, show
-        self._stream: Any = None
-        self._ended = False  # on a GPU, `generate` may run a step past the stop token
+            return complete([prompt], max_new_tokens=limit, seeds=[seed], images=[images], show=show_token)[0]
 
-    def put(self, tokens: Tensor) -> None:
-        if self._stream is None:  # the first call brings the prompt
-            self._stream = DecodeStream(skip_special_tokens=False)
-        elif self._ended or int(tokens) in self._encoder.stop_ids:
-            self._ended = True
-        else:
-            self._show(self._stream.step(self._encoder.tokenizer.backend_tokenizer, int(tokens)) or "")
-
-    def end(self) -> None:
-        pass
+        options = {"stop_ids": self.encoder.stop_ids, "temperature": self.temperature}
+        with autocast(self.model.device, self.dtype), self.sampler.sampling(**options) as complete:
+            yield write

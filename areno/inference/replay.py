@@ -1,96 +1,20 @@
-"""Replays `generate`'s one-token forward pass as a CUDA graph.
+"""A decoding step as a CUDA graph. It is hundreds of tiny kernels, which take far longer to launch than to run."""
 
-A decoding step is a thousand tiny kernels, and launching them takes far longer than running them. With a static cache
-transformers would hand the step to `torch.compile`, which takes a minute or more for each new shape. Recording a graph
-takes as long as one step, so each call of `generate` can record its own.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from areno import compat
 from areno.engine.host_reads import host_reads
-from areno.ops.backend import compute_dtype
-
-DECODING = "areno_decoding"
 
 
-def can_replay(model: Any) -> bool:
-    """Whether a transformers model is on a GPU, and keeps no state between steps but keys and values."""
-    if model.device.type != "cuda" or not compat.decodes_with_fixed_shapes(model):
-        return False
-    if model.is_remote_code() or not model.is_backend_compatible():  # its attention may go by the implementation's name
-        return False
-    if any(isinstance(module, FSDPModule) for module in model.modules()):
-        return False
-    return all(type(layer) in (StaticLayer, StaticSlidingWindowLayer) for layer in StaticCache(model.config, 1).layers)
+class Replayed:
+    """Runs the first call, records the second, and replays it from then on. Graphs in one `pool` share their memory."""
 
-
-def static_cache(model: Any, length: int) -> Cache:
-    """Room for `length` tokens in every layer.
-
-    A sliding layer's own cache counts its tokens in Python, which a graph would not repeat. Its mask keeps the window.
-    """
-    return _OneDtypeCache(layers=[StaticLayer(length) for _ in StaticCache(model.config, 1).layers])
-
-
-class _OneDtypeCache(Cache):
-    """Under autocast, keys and values can come in two dtypes, as after a float32 adapter on one of them."""
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        dtype = compute_dtype(keys)
-        return super().update(keys.to(dtype), values.to(dtype), *args, **kwargs)
-
-
-@contextmanager
-def replaying(model: Any) -> Iterator[None]:
-    """Inside, `model.generate` with a `static_cache` replays its steps."""
-    attention = compat.attention_name(model.config)
-    model.get_compiled_call = lambda config: _Step(model)
-    if attention == "sdpa":
-        compat.set_attention_name(model.config, DECODING)
-    try:
-        yield
-    finally:
-        del model.get_compiled_call
-        compat.set_attention_name(model.config, attention)
-
-
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """transformers' SDPA, less its copy of the whole cache for each query head that shares a key head.
-
-    With one new token, those heads can stand in the place of a sequence of queries.
-    """
-    batch, heads, length, _ = query.shape
-    # cuDNN would compile for each new shape.
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        if length > 1 or options.get("position_bias") is not None:
-            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-        grouped = query.reshape(batch, key.shape[1], heads // key.shape[1], -1)
-        out = F.scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
-    return out.reshape(batch, 1, heads, -1), None
-
-
-AttentionInterface.register(DECODING, _attend)
-AttentionMaskInterface.register(DECODING, sdpa_mask)
-
-
-class _Step:
-    """Runs the first call, records the second, and replays it from then on."""
-
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.forward = forward
+    def __init__(self, forward: Callable[..., Any], pool: Any = None) -> None:
+        self.forward, self.pool = forward, pool
         self.recordable: bool | None = None
         self.graph: torch.cuda.CUDAGraph | None = None
 
@@ -99,14 +23,14 @@ class _Step:
             return self._try_out(inputs)
         if not self.recordable:
             return self.forward(**inputs)
-        tensors = [leaf for leaf in compat.tree_leaves(inputs) if isinstance(leaf, Tensor)]
         if self.graph is None:
-            self.graph, self.inputs = torch.cuda.CUDAGraph(), tensors
-            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-                self.output = self.forward(**inputs)
+            self.graph, self.inputs = torch.cuda.CUDAGraph(), compat.tree_map_only(Tensor, Tensor.clone, inputs)
+            with torch.cuda.graph(self.graph, self.pool, capture_error_mode="thread_local"):
+                self.output = self.forward(**self.inputs)
         else:
-            for recorded, tensor in zip(self.inputs, tensors, strict=True):
-                recorded.copy_(tensor)
+            for recorded, given in zip(*map(compat.tree_leaves, (self.inputs, inputs)), strict=True):
+                if isinstance(given, Tensor):
+                    recorded.copy_(given)
         self.graph.replay()
         return self.output
 

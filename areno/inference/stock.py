@@ -1,129 +1,71 @@
-"""Batched generation from token ids, through transformers' `generate`."""
+"""Sampling through transformers' `generate`, for the models and the prompts that areno's own decoder does not take."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from areno.data.images.image import Image
-from areno.engine.probe import evaluation_mode
-from areno.inference.replay import can_replay, replaying, static_cache
+from areno.inference.completion import Completion, Request, Sampling
+from areno.inference.static_cache import can_replay, replaying, static_cache
 from areno.layers.attention.scaled_rope import rope_changes_by
 from areno.models.vision.inputs import prompted_with
+from areno.ops.decoding import choose
 
 
-@dataclass(frozen=True)
-class Completion:
-    """The tokens written after a prompt. They end with a stop token unless the length limit `truncated` them."""
-
-    ids: list[int]
-    truncated: bool
-    logprobs: list[float] = field(compare=False)
-    """Of each id, under softmax(logits / temperature) and before `top_p` cuts it. A greedy one's temperature is 1."""
-
-    def text(self, tokenizer: Any) -> str:
-        """What the model wrote, without the stop token."""
-        return tokenizer.decode(self.ids if self.truncated else self.ids[:-1], clean_up_tokenization_spaces=False)
-
-
-def generate(
-    model: Any,
-    prompts: Sequence[Sequence[int]],
-    *,
-    stop_ids: Collection[int],
-    max_new_tokens: int,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    seeds: Sequence[int] | None = None,
-    batch_size: int = 32,
-    cuda_graphs: bool = True,
-    streamer: Any = None,
-    images: Sequence[Sequence[Image]] = (),
-    in_step: bool = False,
-) -> list[Completion]:
-    """Completes each prompt: greedily at temperature 0, else by sampling from softmax(logits / temperature).
-
-    A sample is one of the likeliest tokens that together have the probability `top_p`. The model's own generation
-    settings (top-k, penalties) are set aside. Each sample is decided by its entry of `seeds` (default: its index),
-    whatever it is batched with, and torch's global generator is not touched.
-    `batch_size` is halved until it fits the GPU's memory. A `streamer` of transformers' takes one prompt only.
-    `images` has those of each prompt, if any has one.
-    With `in_step`, every process of a sharded model makes this call, and runs passes until all have finished.
-    """
-    seeds = range(len(prompts)) if seeds is None else seeds
+def complete_in_batches(
+    model: Any, requests: Sequence[Request], sampling: Sampling, batch_size: int, *, cuda_graphs: bool, in_step: bool
+) -> Iterator[tuple[Request, Completion]]:
+    """The requests come with the longest prompt first. A batch runs until its last row has ended."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    replay = cuda_graphs and not any(images) and can_replay(base)
-    config = GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=sorted(stop_ids) or None, pad_token_id=0)
+    replay = cuda_graphs and not any(request.images for request in requests) and can_replay(base)
 
-    def complete(batch: list[int]) -> list[Completion]:
-        input_ids, attention_mask = _pad_left([prompts[index] for index in batch], base.device)
-        width = input_ids.shape[1]
-        draws = torch.stack([_uniform(seeds[index], max_new_tokens) for index in batch], dim=1)
-        chooser = _Chooser(draws.to(base.device), temperature, top_p)
+    def complete(batch: Sequence[Request]) -> list[Completion]:
+        input_ids, attention_mask = _pad_left([request.prompt for request in batch], base.device)
+        width, limit = input_ids.shape[1], max(request.limit for request in batch)
+        chooser = _Chooser(batch, sampling, base.device)
+        config = GenerationConfig(max_new_tokens=limit, eos_token_id=sorted(sampling.stop_ids) or None, pad_token_id=0)
         options: dict[str, Any] = {"attention_mask": attention_mask, "generation_config": config}
         options["logits_processor"] = LogitsProcessorList([chooser])
         if replay:
             # The attention kernels want a mask whose rows are aligned.
-            options["past_key_values"] = static_cache(base, -(-(width + max_new_tokens) // 16) * 16)
-        ends = {index: (row + 1) * width for row, index in enumerate(batch) if images}
-        shown = [image.moved(end - len(prompts[index])) for index, end in ends.items() for image in images[index]]
+            options["past_key_values"] = static_cache(base, -(-(width + limit) // 16) * 16)
+        shown = [image.moved(end * width - len(own.prompt)) for end, own in enumerate(batch, 1) for image in own.images]
         with prompted_with(base, input_ids, shown) as extras:
             # Left to itself under FSDP, transformers would wait for the other devices, which may have no prompts left.
-            output = model.generate(input_ids=input_ids, streamer=streamer, synced_gpus=in_step, **options, **extras)
-        ids = output[:, width:].tolist()
-        logprobs = torch.cat(chooser.logprobs, dim=1).tolist()
-        return [_cut_at_stop(*own, stop_ids) for own in zip(ids, logprobs, strict=True)]
+            output = model.generate(input_ids=input_ids, synced_gpus=in_step, **options, **extras)
+        rows = zip(batch, output[:, width:].tolist(), torch.stack(chooser.logprobs, 1).tolist(), strict=True)
+        return [_cut_at_stop(ids[: request.limit], logprobs, sampling.stop_ids) for request, ids, logprobs in rows]
 
-    waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    written: dict[int, Completion] = {}
-    with evaluation_mode(base), _decoding(base), replaying(base) if replay else nullcontext():
-        while batch := waiting[len(written) : len(written) + batch_size]:
-            lengths = [len(prompts[index]) for index in batch]
-            batch = batch[: _room(base.config.get_text_config(), lengths, max_new_tokens)]
-            try:
-                written.update(zip(batch, complete(batch), strict=True))
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise
-                batch_size = len(batch) // 2
-    return [written[index] for index in range(len(prompts))]
+    with _decoding(base), replaying(base) if replay else nullcontext():
+        while batch := requests[:batch_size]:
+            lengths, limit = [len(own.prompt) for own in batch], max(own.limit for own in batch)
+            batch = batch[: _room(base.config.get_text_config(), lengths, limit)]
+            yield from zip(batch, complete(batch), strict=True)
+            requests = requests[len(batch) :]
 
 
 class _Chooser:
-    """A logits processor that picks each token, notes its log-probability, and leaves greedy search that one choice."""
+    """A logits processor that picks each token, notes its log-probability, and leaves greedy search that one choice.
 
-    def __init__(self, draws: Tensor, temperature: float, top_p: float) -> None:
-        self.draws = iter(draws)  # [steps, batch], in (0, 1]
-        self.temperature, self.top_p = temperature, top_p
-        self.logprobs: list[Tensor] = []  # [batch, 1] for each step
+    `generate` may run a step ahead of its check for the end.
+    """
+
+    def __init__(self, batch: Sequence[Request], sampling: Sampling, device: torch.device) -> None:
+        self.limit, self.sampling, self.show = max(request.limit for request in batch), sampling, sampling.show
+        self.draws = iter(torch.stack([request.draws(self.limit + 1) for request in batch], 1).to(device))
+        self.logprobs: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        probabilities = (logits / (self.temperature or 1)).softmax(-1)
-        token = self._draw(probabilities) if self.temperature else logits.argmax(-1, keepdim=True)
-        self.logprobs.append(probabilities.gather(-1, token).log())
-        return torch.full_like(logits, -torch.inf).scatter_(-1, token, 0.0)
-
-    def _draw(self, probabilities: Tensor) -> Tensor:
-        """By inverting the cumulative distribution."""
-        cumulative = (probabilities if self.top_p == 1 else _nucleus(probabilities, self.top_p)).cumsum(-1)
-        token = torch.searchsorted(cumulative, next(self.draws)[:, None] * cumulative[:, -1:])
-        return token.clamp_(max=probabilities.shape[-1] - 1)
-
-
-def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
-    """With 0 for all but the fewest likeliest tokens that reach `top_p`, and any that tie with the last of them."""
-    ranked = probabilities.sort(-1, descending=True).values
-    last = (ranked.cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
-    return probabilities * (probabilities >= ranked.gather(-1, last))
-
-
-def _uniform(seed: int, steps: int) -> Tensor:
-    # One spare draw: `generate` may run a step ahead of its stop check.
-    return 1 - torch.rand(steps + 1, generator=torch.Generator().manual_seed(seed))
+        tokens, logprobs = choose(logits, next(self.draws), self.sampling.temperature, self.sampling.top_p)
+        self.logprobs.append(logprobs)
+        if self.show:
+            self.show(int(tokens))
+            if int(tokens) in self.sampling.stop_ids or len(self.logprobs) == self.limit:
+                self.show = None
+        return torch.full_like(logits, -torch.inf).scatter_(-1, tokens[:, None], 0.0)
 
 
 def _room(config: Any, lengths: list[int], new_tokens: int) -> int:
@@ -139,7 +81,7 @@ def _room(config: Any, lengths: list[int], new_tokens: int) -> int:
 
 def _pad_left(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     width = max(map(len, prompts))
-    input_ids = [[0] * (width - len(prompt)) + [int(token) for token in prompt] for prompt in prompts]
+    input_ids = [[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     return torch.tensor(input_ids, device=device), torch.tensor(attention_mask, device=device)
 

@@ -67,7 +67,7 @@ class SavedModel:
             model = load_run(self.run, tuned=tuned)
         else:
             model = plain_model(self.recipe, self.encoder.tokenizer, self.dtype, self.device)
-        if four_bit_experts_in(model):  # whose own forward unpacks one expert after another
+        if self.recipe.engine.patch or four_bit_experts_in(model):  # whose own forward unpacks one expert after another
             patch(model)
         return model
 

@@ -16,7 +16,7 @@ from areno.data.batch import Batch
 from areno.engine import Needs, Scores
 from areno.engine.scoring import Teacher
 from areno.models.teacher import check_teacher, load_teacher
-from areno.objectives.objective import Objective, Policy
+from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.sampling import sampler, seeds
 from areno.recipe import method_of
 from areno.rl.episodes import Episode, Player
@@ -32,6 +32,9 @@ class Distill(Objective):
         settings, teacher = self.recipe.distill, load_teacher(self._teacher, dtype, device)
         self.needs = Needs(temperature=settings.temperature, teacher=Teacher(teacher, settings.divergence))
         return {"teacher": teacher}
+
+    def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:
+        self._sampler = sampler(policy.model, self.recipe)
 
     def collect(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
         if not self.recipe.distill.on_policy:
@@ -51,9 +54,9 @@ class Distill(Objective):
         settings = self.recipe.distill
 
         def work(share: Sequence[tuple[int, Row]]) -> list[Episode]:
-            complete = sampler(model, self.recipe, temperature=settings.temperature)
             own = [row for _, row in share]
-            return self._player.play(own, seeds(self.recipe, step, share), complete, settings.max_new_tokens)
+            with self._sampler.sampling(temperature=settings.temperature) as complete:
+                return self._player.play(own, seeds(self.recipe, step, share), complete, settings.max_new_tokens)
 
-        with policy.generating() as model:
+        with policy.generating():
             return policy.spread(work, list(enumerate(rows)))

@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from areno.data import Prepared, Row
 from areno.data.batch import Batch
 from areno.engine import Needs, Scores
+from areno.inference.generation import Sampler
 from areno.objectives.objective import Objective, Once, Policy
 from areno.objectives.reference import StartingWeights, disable_dropout
 from areno.objectives.sampling import sampler, seeds
@@ -95,6 +96,7 @@ class GRPO(Objective):
 
     def start(self, policy: Policy, data: Prepared, once: Once, visited: Sequence[int]) -> None:
         self._start = StartingWeights(policy.model) if self.settings.kl else None
+        self._sampler = sampler(policy.model, self.recipe)
 
     def collect(self, policy: Policy, rows: Sequence[Row], step: int) -> tuple[Sequence[Row], dict[str, Any]]:
         groups = self._attempt(policy, rows, step)
@@ -156,8 +158,9 @@ class GRPO(Objective):
             return super().samples(model, tokenizer, data, in_step=in_step)
         if in_step:  # the devices of a sharded model must make the same passes, and a tool may answer each otherwise
             return []
-        rows, complete = list(islice(data.eval or data.train, self.recipe.train.samples)), sampler(model, self.recipe)
-        episodes = self._player.play(rows, [row.index for row in rows], complete, self.settings.max_new_tokens)
+        rows = list(islice(data.eval or data.train, self.recipe.train.samples))
+        with Sampler(model, cuda_graphs=False).sampling() as complete:
+            episodes = self._player.play(rows, [row.index for row in rows], complete, self.settings.max_new_tokens)
         return [
             {"prompt": own.prompt[-1]["content"], "reference": own.row.fields.get("answer"), "answer": own.transcript}
             for own in episodes
@@ -169,14 +172,14 @@ class GRPO(Objective):
 
         def work(share: Sequence[tuple[int, Row]]) -> list[list[Attempt]]:
             repeated = [row for _, row in share for _ in range(size)]
-            complete = sampler(model, self.recipe, temperature=settings.temperature, top_p=settings.top_p)
-            episodes = self._player.play(
-                repeated, seeds(self.recipe, step, share, size), complete, settings.max_new_tokens
-            )
+            with self._sampler.sampling(temperature=settings.temperature, top_p=settings.top_p) as complete:
+                episodes = self._player.play(
+                    repeated, seeds(self.recipe, step, share, size), complete, settings.max_new_tokens
+                )
             attempts = self._reward(episodes, step)
             return [attempts[start : start + size] for start in range(0, len(attempts), size)]
 
-        with policy.generating() as model:
+        with policy.generating():
             return policy.spread(work, list(enumerate(rows)))
 
     def _reward(self, episodes: list[Episode], step: int) -> list[Attempt]:

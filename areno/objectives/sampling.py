@@ -1,20 +1,18 @@
 """How a method samples from the model in training."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from areno.data import Row
-from areno.inference.generation import Completion, generate
+from areno.inference.generation import Sampler
 from areno.recipe import Recipe
 
 
-def sampler(model: Any, recipe: Recipe, **options: Any) -> Callable[..., list[Completion]]:
-    """`generate` with these options, in batches that suit the device."""
-    batch_size, cuda_graphs = 256 if model.device.type == "cuda" else 64, recipe.engine.cuda_graphs is not False
-    return partial(generate, model, batch_size=batch_size, cuda_graphs=cuda_graphs, **options)
+def sampler(model: Any, recipe: Recipe) -> Sampler:
+    """To be kept for the whole run, so that its CUDA graphs are recorded once."""
+    return Sampler(model, cuda_graphs=recipe.engine.cuda_graphs is not False)
 
 
 def seeds(recipe: Recipe, step: int, rows: Iterable[tuple[int, Row]], count: int = 1) -> list[int]:

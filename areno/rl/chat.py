@@ -5,7 +5,6 @@ from typing import Any
 
 from areno.data import Row
 from areno.inference.chat import Chat
-from areno.inference.generation import Completion
 from areno.models.saved import SavedModel
 from areno.recipe.schema import Environment as Settings
 from areno.rl.environment import Environment
@@ -40,12 +39,13 @@ class ToolChat(Chat):
             told = len(episode.messages)
 
         def complete(
-            prompts: Sequence[list[int]], seeds: Sequence[int], max_new_tokens: int, **_: Any
-        ) -> list[Completion]:
+            prompts: Sequence[list[int]], seeds: Sequence[int], max_new_tokens: Sequence[int], **_: Any
+        ) -> Any:
             show_results()
-            return [self.write(prompts[0], max_new_tokens, show, seeds[0])]
+            return [write(prompts[0], max_new_tokens[0], seeds[0])]
 
-        self._player.go_on([episode], [seed], complete, self.limit(episode.prompt_ids))
+        with self.writing(show) as write:
+            self._player.go_on([episode], [seed], complete, self.limit(episode.prompt_ids))
         show_results()
         # A message's text spells its calls too, and the template would write them a second time.
         turns = [own | {"content": ""} if "tool_calls" in own else own for own in episode.messages]

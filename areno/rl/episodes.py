@@ -13,11 +13,11 @@ from areno.data.messages import Message
 from areno.rl.tool_calls import Call, Reader, call_reader
 
 if TYPE_CHECKING:
-    from areno.inference.generation import Completion
+    from areno.inference.completion import Completion
     from areno.rl.environment import Environment
 
 Complete = Callable[..., list["Completion"]]
-"""`generate`, with its model and its way of sampling filled in."""
+"""What `Sampler.sampling` gives."""
 
 
 @dataclass(eq=False)

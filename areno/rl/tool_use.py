@@ -6,7 +6,6 @@ that the chat template writes from the end of a call, through its results, to th
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import dropwhile, zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,7 @@ from areno.rl.episodes import Complete, Episode, Player, assistant
 from areno.rl.tool_calls import Call
 
 if TYPE_CHECKING:
-    from areno.inference.generation import Completion
+    from areno.inference.completion import Completion
 
 CHARACTERS_PER_TOKEN = 200
 """No text has more, so the rest of a longer result need not be tokenized to see that it does not fit."""
@@ -76,20 +75,16 @@ class ToolPlayer(Player):
                 [episode.prompt_ids + episode.ids for episode in playing],
                 seeds=[turn_seeds[episode][turn] for episode in playing],
                 stop_ids=self.encoder.stop_ids,
-                max_new_tokens=max(limit - len(episode.ids) for episode in playing),
+                max_new_tokens=[limit - len(episode.ids) for episode in playing],
             )
             turn += 1
-            calls = {own: self._take(own, new, limit) for own, new in zip(playing, completions, strict=True)}
+            calls = {own: self._take(own, new) for own, new in zip(playing, completions, strict=True)}
             playing = [
                 episode for episode, results in self._answer(calls, limit) if self._resume(episode, results, limit)
             ]
 
-    def _take(self, episode: Episode, completion: "Completion", limit: int) -> list[Call]:
-        """Adds as much of the turn as fits. Gives its calls, unless it is cut off."""
-        if len(completion.ids) > (room := limit - len(episode.ids)):
-            completion = replace(
-                completion, ids=completion.ids[:room], logprobs=completion.logprobs[:room], truncated=True
-            )
+    def _take(self, episode: Episode, completion: "Completion") -> list[Call]:
+        """Adds the turn. Gives its calls, unless it is cut off."""
         calls = self.add_turn(episode, completion.ids, truncated=completion.truncated)
         episode.logprobs += completion.logprobs
         episode.counts["turns"] += 1

@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain, islice, zip_longest
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from areno.data import Encoder, Row
 from areno.data.sample import is_classifier
-from areno.inference.generation import generate
+from areno.inference.generation import Sampler
 from areno.inference.questions import Question, questions, room
 from areno.recipe import Method, Recipe, method_of
 from areno.rl import answers
-from areno.rl.episodes import Complete, Episode, Player
+from areno.rl.episodes import Episode, Player
 from areno.rl.rewards import Rewards
 from areno.rl.tool_calls import Call, compare
 from areno.rl.tool_use import player_for
@@ -47,12 +46,11 @@ class Quiz:
         prompts = [turn.question.ids for turn in self.turns]
         limit = min(limit or max(32, *(turn.question.length for turn in self.turns)), max(room(model, prompts), 1))
         rows = [turn.row for turn in turns]
-        complete: Complete = partial(generate, model, **options)
-        if self.player.environment:
-            return self.player.play(rows, [row.index for row in rows], complete, limit)
-        prompts = [turn.question.ids for turn in turns]
-        images = [turn.question.images for turn in turns]
-        completions = complete(prompts, stop_ids=self.encoder.stop_ids, max_new_tokens=limit, images=images)
+        with Sampler(model, **options).sampling() as complete:
+            if self.player.environment:
+                return self.player.play(rows, [row.index for row in rows], complete, limit)
+            prompts, images = [turn.question.ids for turn in turns], [turn.question.images for turn in turns]
+            completions = complete(prompts, stop_ids=self.encoder.stop_ids, max_new_tokens=limit, images=images)
         return list(map(self.player.answered, rows, completions))
 
     def scores(self, episodes: Sequence[Episode], rewards: Rewards | None = None) -> dict[str, float]:

@@ -3,9 +3,9 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, TopPLogitsWarper
 from transformers.cache_utils import Cache, StaticLayer
 
-from areno.inference import generation
+from areno.inference import stock
 from areno.inference.generation import generate
-from areno.inference.replay import static_cache
+from areno.inference.static_cache import static_cache
 from areno.models.conformance import tiny_model
 from tests import tiny
 
@@ -101,7 +101,7 @@ def test_the_static_cache_and_cuda_graphs_change_no_token(device, monkeypatch, m
     options = {"stop_ids": {0}, "max_new_tokens": 12, "temperature": 0.5}
     expected = generate(model, PROMPTS, cuda_graphs=False, **options)
     if device.type == "cpu":  # which then takes the static cache, but replays nothing
-        monkeypatch.setattr(generation, "can_replay", lambda model: True)
+        monkeypatch.setattr(stock, "can_replay", lambda model: True)
     caches = []
     model.register_forward_pre_hook(
         lambda _, args, kwargs: caches.extend(filter(is_cache, kwargs.values())), with_kwargs=True
@@ -117,9 +117,9 @@ def is_cache(value):
 @pytest.mark.parametrize(("model_type", "replays"), [("llama", True), ("mistral", True), ("bamba", False)])
 def test_only_a_model_on_a_gpu_without_a_recurrent_state_is_replayed(monkeypatch, model_type, replays):
     model = tiny_model(model_type).cpu()
-    assert not generation.can_replay(model)
+    assert not stock.can_replay(model)
     monkeypatch.setattr(type(model), "device", torch.device("cuda"))
-    assert generation.can_replay(model) == replays
+    assert stock.can_replay(model) == replays
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "falcon_h1", "bamba", "qwen3_next"])

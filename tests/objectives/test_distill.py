@@ -6,7 +6,7 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 
 import areno
-from areno.objectives import sampling
+from areno.inference.generation import Sampler
 from tests import tiny
 from tests.cli.shell import areno as shell
 from tests.objectives import runs
@@ -49,14 +49,15 @@ def prompt_and_answer(row):
 )
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 def test_training_follows_the_formula(tmp_path, monkeypatch, start, teacher, settings):
-    sampled, generate = [], sampling.generate
+    sampled, complete = [], Sampler.complete
 
-    def spy(model, prompts, **options):
-        completions = generate(model, prompts, **options)
-        sampled.append([(prompt, own.ids) for prompt, own in zip(prompts, completions, strict=True)])
+    def spy(sampler, prompts, **options):
+        completions = complete(sampler, prompts, **options)
+        if options.get("temperature"):  # the report's answers are greedy
+            sampled.append([(prompt, own.ids) for prompt, own in zip(prompts, completions, strict=True)])
         return completions
 
-    monkeypatch.setattr(sampling, "generate", spy)
+    monkeypatch.setattr(Sampler, "complete", spy)
     adapter = runs.trained_adapter(tmp_path, ["q_proj", "lm_head"] if "head" in start else "all-linear", dropout=0.0)
     adapter = adapter if "adapter" in start else None
     sections = {"model": {"adapter": str(adapter)}} if adapter else {"lora": False}

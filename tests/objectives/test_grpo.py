@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import areno
 from areno.errors import InputError
-from areno.objectives import sampling
+from areno.inference.generation import Sampler
 from tests import tiny
 from tests.objectives import runs
 
@@ -18,13 +18,15 @@ from tests.objectives import runs
 @pytest.fixture
 def sampled(monkeypatch):
     """The (prompts, completions) of each call of `generate`. Every eighth token stops a completion."""
-    calls, generate = [], sampling.generate
+    calls, complete = [], Sampler.complete
 
-    def spy(model, prompts, **options):
-        calls.append((prompts, generate(model, prompts, **options | {"stop_ids": range(0, tiny.VOCABULARY, 8)})))
+    def spy(sampler, prompts, **options):
+        if not options.get("temperature"):  # the report's greedy answers
+            return complete(sampler, prompts, **options)
+        calls.append((prompts, complete(sampler, prompts, **options | {"stop_ids": range(0, tiny.VOCABULARY, 8)})))
         return calls[-1][1]
 
-    monkeypatch.setattr(sampling, "generate", spy)
+    monkeypatch.setattr(Sampler, "complete", spy)
     return calls
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from areno.data import Encoder, prepare
-from areno.inference.generation import Completion
+from areno.inference.completion import Completion
 from areno.recipe import load_recipe
 from areno.recipe.from_python import GivenReward
 from areno.recipe.schema import Reward

@@ -10,7 +10,7 @@ import pytest
 
 from areno.data import Encoder
 from areno.errors import InputError
-from areno.inference.generation import Completion
+from areno.inference.completion import Completion
 from areno.recipe import schema
 from areno.rl.environment import Environment
 from areno.rl.episodes import assistant
@@ -82,10 +82,10 @@ def play(player, *scripts, limit=2000, **columns):
     tokenizer, turns = player.encoder.tokenizer, [iter(script) for script in scripts]
 
     def complete(prompts, *, seeds, stop_ids, max_new_tokens):
-        for prompt in prompts:
+        for prompt, most in zip(prompts, max_new_tokens, strict=True):
             turn = next(turns[int(tokenizer.decode(prompt).split("Episode ")[1][0])])
             ids = [*tokenizer.encode(turn, add_special_tokens=False), stop_ids[0]] if isinstance(turn, str) else turn
-            kept = ids[:max_new_tokens]
+            kept = ids[:most]
             yield Completion(kept, truncated=kept != ids, logprobs=[-1.0] * len(kept))
 
     rows = [row(prompt=f"Episode {number}", **columns) for number in range(len(scripts))]
