@@ -28,6 +28,7 @@ PLUGIN = Plugin(
     },
     head=Head(auxiliary_loss=router_loss),
     expert_targets=("experts.gate_up_proj", "experts.down_proj"),
+    host_tables=("embed_tokens",),  # the 20B model leaves a card of 16 GB little else to spare
     tiny=TINY
     | {"head_dim": 16, "sliding_window": 32, "max_position_embeddings": 131072}
     | {"intermediate_size": 48, "num_local_experts": 4, "num_experts_per_tok": 2},

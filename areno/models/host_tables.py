@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 LARGEST_SHARE = 0.1
 """Of the card's memory, for a table that lives there. From the host, 4,096 of Gemma 4's rows take about 4 ms."""
+INPUT_SHARE = 0.05
+"""The same for the input embeddings, whose rows are only as wide as the model."""
 
 
 def large_tables(model: Any, dtype: torch.dtype, device: torch.device) -> dict[str, nn.Embedding]:
@@ -28,8 +30,14 @@ def large_tables(model: Any, dtype: torch.dtype, device: torch.device) -> dict[s
         return {}
     index = torch.cuda.current_device() if device.index is None else device.index
     memory = torch.cuda.get_device_properties(index).total_memory * torch.cuda.get_per_process_memory_fraction(index)
-    tables = {path: table for path, table in root.named_modules() if path.endswith(names)}
-    return {path: x for path, x in tables.items() if x.weight.numel() * dtype.itemsize > LARGEST_SHARE * memory}
+
+    def is_large(table: Any) -> bool:
+        is_input = table is root.get_input_embeddings()
+        if is_input and root.config.get_text_config().tie_word_embeddings:  # the head reads all of it
+            return False
+        return table.weight.numel() * dtype.itemsize > (INPUT_SHARE if is_input else LARGEST_SHARE) * memory
+
+    return {path: table for path, table in root.named_modules() if path.endswith(names) and is_large(table)}
 
 
 def device_map(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
