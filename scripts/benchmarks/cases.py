@@ -43,6 +43,12 @@ def gap_to_stock(rows: dict[str, Figures]) -> None:
             figures["Largest gap to stock"] = f"{max(gaps):.4f}"
 
 
+def over_its_parts(rows: dict[str, Figures]) -> None:
+    whole, *parts = (float(rows.get(contender, {}).get("ms", 0)) for contender in ("areno", "sft", "teacher"))
+    if whole and all(parts):
+        rows["areno"]["Over sft + teacher"] = f"{whole / sum(parts):.2f}"
+
+
 FEW_ROWS = {"rows": 2, "warm": 1, "timed": 1, "profiled": 1}
 SMALL = FEW_ROWS | {"length": 32}
 SMALL_MODEL = SMALL | {"layers": None, "checkpoint": None}
@@ -60,11 +66,11 @@ CASES = {
         training("mamba2-370m", "floor areno patch stock-mamba_ssm", rows=4, gib=18),
     ]),
     "all-weights": Case("A step on all weights", "steps.step", SMALL_MODEL, [
-        training("llama-1b", "floor areno patch compile-liger liger", rows=4, lora=False, gib=42),
+        training("llama-1b", "floor areno areno-eager patch compile-liger liger", rows=4, lora=False, gib=42),
     ]),
     "4-bit": Case("One checkpointed row in 4 bits", "steps.step", SMALL_MODEL, [
         training("llama-8b", "areno patch unsloth", "2k", rows=1, nf4=True, checkpointing=True, gib=20),
-        training("llama-8b", "areno unsloth", "32k", **LONG, length=32768, checkpointing=True, gib=26),
+        training("llama-8b", "areno areno-offload unsloth", "32k", **LONG, length=32768, checkpointing=True, gib=26),
     ]),
     "capped": Case("One row under a cap on memory", "steps.step", SMALL_MODEL, [
         training("qwen3.5-4b", "areno", "12gb", rows=1, timed=2, cap_gb=12),
@@ -89,6 +95,12 @@ CASES = {
     ]),
     "grpo": Case("4 prompts a step, with 8 completions each", "trainers.grpo", FEW_ROWS | {"new_tokens": 4}, [
         training("llama-1b", "areno trl", rows=4, new_tokens=128, warm=1, timed=2, gib=22),
+    ]),
+    "distill": Case("A step of distillation", "steps.distill", SMALL_MODEL, [
+        training("llama-1b", "sft teacher areno", "from-8b", teacher="llama-8b", rows=4, gib=36),
+    ], over_its_parts),
+    "images": Case("8 rows with an image each", "images.sft", FEW_ROWS | {"side": 64, "words": 8}, [
+        training("qwen3.5-0.8b", "areno unsloth trl", rows=8, side=768, words=200, warm=5, timed=20, gib=30),
     ]),
     "curve": Case("The loss on GSM8K, from one seed", "trainers.curve", {"steps": 4, "layers": None}, [
         training("llama-1b", "stock areno areno-fp8", rows=8, steps=200, gib=16),

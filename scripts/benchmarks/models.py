@@ -23,6 +23,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "areno": {},
     "areno-fp8": {"model.quantize": "fp8"},
     "areno-nf4": {"model.quantize": "nf4"},
+    "areno-offload": {"train.checkpointing": "offload"},
+    "areno-eager": {"engine.cuda_graphs": False},
     "areno-streams": {"model.hyper_connections": 4},
 }
 """The contenders that are `areno.train`, and what each changes in the recipe."""
@@ -187,9 +189,13 @@ def _trained(count: int) -> str:
 def peer_model(contender: str, setup: Setup) -> Any:
     """Unsloth's; or transformers and PEFT's, with what the words of the name add: liger, compile, patch, fla, ..."""
     model = _unsloth(setup) if contender == "unsloth" else _transformers(contender.split("-"), setup)
-    bench.notes.append(_trained(sum(weight.numel() for weight in model.parameters() if weight.requires_grad)))
+    note_trained(model)
     bench.forget_memory()
     return model.train()
+
+
+def note_trained(model: Any) -> None:
+    bench.notes.append(_trained(sum(weight.numel() for weight in model.parameters() if weight.requires_grad)))
 
 
 def _unsloth(setup: Setup) -> Any:

@@ -71,6 +71,14 @@ SHAPES = {
     ),
 }  # fmt: skip
 
+TOWERS = {
+    "qwen3.5-0.8b": {
+        "depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12, "patch_size": 16,
+        "spatial_merge_size": 2, "temporal_patch_size": 2, "num_position_embeddings": 2304,
+    },
+}  # fmt: skip
+TINY_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+
 TINY = {
     "num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2,
     "num_key_value_heads": 1, "num_heads": 2, "state_size": 16, "linear_num_key_heads": 1, "linear_num_value_heads": 2,

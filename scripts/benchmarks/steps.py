@@ -22,16 +22,32 @@ WIDEST_HEAD = 256
 """For which PyTorch has a fast attention kernel."""
 
 
-def step(contender: str, **options: Any) -> Figures:
+def step(contender: str, method: dict[str, Any] | None = None, **options: Any) -> Figures:
     setup = Setup.of(contender, options)
     if contender == "floor":
         return bench.measure(bench.repeating(floor(setup)), setup.warm, setup.timed, setup.profiled)
     ids = torch.randint(20, len(tokenizer()), (setup.rows, setup.length))
     if contender in RECIPES:
         rows = [{"input_ids": row, "labels": row} for row in ids.tolist()]
-        changes = {"data.eval": 0, "train.lr": 1e-5}
+        changes = {"data.eval": 0, "train.lr": 1e-5} | (method or {})
         return setup.measure(lambda tick: train_areno(contender, setup, changes, tick, train_data=rows))
     return setup.measure(bench.repeating(plain_step(peer_model(contender, setup), ids.to(bench.DEVICE))))
+
+
+def distill(contender: str, teacher: str, **options: Any) -> Figures:
+    """Beside the step stand its two parts: `sft` is the student's step alone, and `teacher` that one's forward pass."""
+    import areno
+
+    if contender == "sft":
+        return step("areno", **options)
+    if contender == "areno":
+        folder = Setup.of(contender, options | {"shape": teacher, "saved": True}).checkpoint
+        return step(contender, {"method": "distill", "distill.teacher": folder}, **options)
+    setup = Setup.of(contender, options | {"shape": teacher})
+    model = setup.random_model().requires_grad_(False)
+    areno.patch(model)
+    ids = torch.randint(20, len(tokenizer()), (setup.rows, setup.length), device=bench.DEVICE)
+    return setup.measure(bench.repeating(lambda: model(input_ids=ids, labels=ids, use_cache=False)))
 
 
 def plain_step(model: Any, ids: torch.Tensor) -> Callable[[], None]:

@@ -5,7 +5,7 @@ import os
 import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from itertools import cycle, islice
 from pathlib import Path
@@ -57,7 +57,7 @@ def sft(contender: str, **options: Any) -> Figures:
         return {}
     if contender == "trl" and bench.ON_GPU:
         bench.notes.append("not at its best: it pads, as its padding-free batches need FlashAttention")
-    return setup.measure(lambda tick: train_trl("SFT", contender, setup, list(map(as_text, rows)), tick))
+    return setup.measure(lambda tick: train_trl("SFT", setup, on_text(contender, setup, map(as_text, rows)), tick))
 
 
 def dpo(contender: str, **options: Any) -> Figures:
@@ -71,7 +71,8 @@ def dpo(contender: str, **options: Any) -> Figures:
     if contender in RECIPES:
         changes = {"method": "dpo", "data.eval": 0}
         return setup.measure(lambda tick: train_areno(contender, setup, changes, tick, train_data=rows))
-    return setup.measure(lambda tick: train_trl("DPO", contender, setup, rows, tick, precompute_ref_log_probs=True))
+    given = on_text(contender, setup, rows)
+    return setup.measure(lambda tick: train_trl("DPO", setup, given, tick, precompute_ref_log_probs=True))
 
 
 def grpo(contender: str, new_tokens: int, **options: Any) -> Figures:
@@ -92,15 +93,20 @@ def grpo(contender: str, new_tokens: int, **options: Any) -> Figures:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile for every length of the growing cache
     sampling = {"num_generations": GROUP, "max_completion_length": new_tokens, "shuffle_dataset": False}
     sampling["per_device_train_batch_size"] = setup.rows * GROUP
-    return setup.measure(lambda tick: train_trl("GRPO", contender, setup, rows, tick, lengths, **sampling))
+    given = on_text(contender, setup, rows) | {"reward_funcs": lengths}
+    return setup.measure(lambda tick: train_trl("GRPO", setup, given, tick, **sampling))
 
 
-def train_trl(
-    method: str, contender: str, setup: Setup, rows: list[Any], tick: Callable[[], None], *rewards: Any, **changes: Any
-) -> None:
-    """TRL's trainer for the method, which Unsloth also uses."""
-    import trl
+def on_text(contender: str, setup: Setup, rows: Iterable[Any]) -> dict[str, Any]:
     from datasets import Dataset
+
+    data = {"train_dataset": Dataset.from_list(list(rows)), "processing_class": tokenizer()}
+    return data | {"model": peer_model(contender, setup)}
+
+
+def train_trl(method: str, setup: Setup, given: dict[str, Any], tick: Callable[[], None], **changes: Any) -> None:
+    """TRL's trainer for the method, which Unsloth also uses. `given` are its arguments, and `changes` its config's."""
+    import trl
 
     class Ticks(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -113,9 +119,7 @@ def train_trl(
         "logging_steps": 10, "report_to": "none", "save_strategy": "no", "disable_tqdm": True,
     }  # fmt: skip
     config = getattr(trl, f"{method}Config")(str(bench.scratch / "run"), **settings | changes)
-    data = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer()}
-    model = peer_model(contender, setup)
-    getattr(trl, f"{method}Trainer")(model, *rewards, args=config, callbacks=[Ticks()], **data).train()
+    getattr(trl, f"{method}Trainer")(args=config, callbacks=[Ticks()], **given).train()
 
 
 def curve(contender: str, steps: int, **options: Any) -> Figures:

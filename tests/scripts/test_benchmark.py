@@ -10,19 +10,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from areno.models.vision.tower import Tower
 from tests import tiny
+from tests.images import seeing
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 sys.path.append(str(SCRIPTS))
 
-from benchmarks import bench, command, models, steps, worker  # noqa: E402
+from benchmarks import bench, command, images, models, steps, worker  # noqa: E402
 from benchmarks.cases import CASES  # noqa: E402
 
 ROWS = [
     "step/*/floor", "step/llama-1b/areno,areno-streams,patch", "step/qwen3-30b-a3b,gemma4-e4b/areno",
     "all-weights/*/floor,areno", "4-bit/*-2k/patch", "capped/*-10gb,*-16gb", "short-rows/smollm2-135m/areno,trl",
     "dpo/llama-1b/areno", "grpo/*/areno", "curve/mamba2-370m", "attention/*-d512", "ssd/4x*/areno-packed",
-    "mhc/c4096/areno,compile", "activations/silu_and_mul", "data/50k",
+    "mhc/c4096/areno,compile", "activations/silu_and_mul", "data/50k", "distill/*/teacher,areno",
 ]  # fmt: skip
 """Each function, and each way of building a model, at least once. `scripts/benchmark --tiny` runs them all."""
 
@@ -72,9 +74,30 @@ def test_a_row_gives_figures(row, in_this_process):
 
 
 def test_every_case_is_among_those_rows():
-    assert {row.function for row in command.select(ROWS, tiny=True)} >= {case.function for case in CASES.values()} - {
-        "kernels.delta_rule"
-    }
+    covered = {row.function for row in command.select(ROWS, tiny=True)}
+    assert {case.function for case in CASES.values()} - covered <= {"kernels.delta_rule", "images.sft"}
+
+
+@pytest.mark.newest_transformers
+@seeing.needs_processor
+def test_the_wait_for_images_is_counted(in_this_process, monkeypatch):
+    if not seeing.HAS_TORCHVISION:
+        monkeypatch.setattr(
+            images, "save_model", lambda own: seeing.model_folder(own.checkpoint, "qwen3_5", monkeypatch)
+        )
+    spent = []
+
+    def takes(seconds, method):
+        return lambda *arguments: spent.append(seconds) or method(*arguments)
+
+    for module in (bench, images):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: sum(spent), sleep=spent.append))
+    monkeypatch.setattr(Tower, "_prepare", takes(0.1, Tower._prepare))
+    monkeypatch.setattr(Tower, "_compute", takes(0.3, Tower._compute))
+    monkeypatch.setattr(Tower, "_look_ahead", lambda _: None)
+    (row,) = command.select(["images/*/areno"], tiny=True)
+    figures = in_this_process(row)
+    assert (figures["ms"], figures["Waits"]) == ("800.0", "25.0%")  # of two images a step
 
 
 def test_the_clock_counts_only_the_timed_steps(monkeypatch):

@@ -85,7 +85,7 @@ class Tower:
         return [found[image] for image in images]
 
     def _features(self, image: Image) -> Tensor:
-        prepared = self._ahead.pop(image).result() if image in self._ahead else self._prepare(image)
+        prepared = self._prepared(image)
         self._expected.pop(image, None)
         self._largest = max(self._largest, sum(tensor.nbytes for tensor in tree_leaves(prepared)))
         self._look_ahead()
@@ -98,6 +98,10 @@ class Tower:
         while self._writes and (self._writes[0].done() or len(self._writes) > MOST_AHEAD or self.device.type == "cpu"):
             self._writes.popleft().result()
         return features
+
+    def _prepared(self, image: Image) -> Prepared:
+        """The one place where the host waits for an image."""
+        return self._ahead.pop(image).result() if image in self._ahead else self._prepare(image)
 
     def _look_ahead(self) -> None:
         count = max(min(BYTES_AHEAD // self._largest, MOST_AHEAD), 1) if self._largest else 2
