@@ -5,6 +5,7 @@ gives in a training pass over the whole rows. That output then takes its place, 
 """
 
 import logging
+from collections import defaultdict, deque
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -67,25 +68,26 @@ def mismatch(model: Any) -> str | None:
     root, length, decoder = unwrapped(model), PASSES[-1].stop, Decoder(model, cuda_graphs=False)
     ids = some_tokens(root, ROWS * length).view(ROWS, length)
     ids[:, :PROMPT] = ids[0, :PROMPT]
-    truths: list[Tensor] = []
+    truths: dict[str, deque[Tensor]] = defaultdict(deque)  # a block may run more than once in a pass
     gaps: list[tuple[str, Tensor]] = []
 
     def record(path: str, hidden: Tensor) -> Tensor:
-        truths.append(hidden.clone())
+        if hidden.shape[:2] == ids.shape:
+            truths[path].append(hidden.clone())
         return hidden
 
     def compare(path: str, hidden: Tensor) -> Tensor:
-        truth = truths[len(gaps) % len(truths)]
-        if truth.shape[:2] != ids.shape:  # a part that sees a flat list of tokens
-            gaps.append((path, hidden.new_zeros((), dtype=torch.float32)))
+        if path not in truths:
             return hidden
-        truth = truth[: len(hidden), part].to(hidden)
+        truth = truths[path][0][: len(hidden), part].to(hidden, copy=True)
+        truths[path].rotate(-1)
         errors = (hidden - truth).float().flatten(2).norm(dim=2) / truth.float().flatten(2).norm(dim=2).clamp_min(1e-30)
         gaps.append((path, errors.median()))  # rounding can tip a router's near tie, and send one token elsewhere
-        return truth.clone()
+        return truth
 
     with after_each_block(root, record):
-        role_of(root).run_backbone(root, {"input_ids": ids})  # type: ignore[union-attr]
+        inputs = {"input_ids": ids, "position_ids": torch.arange(length, device=ids.device).expand_as(ids)}
+        role_of(root).run_backbone(root, inputs)  # type: ignore[union-attr]
     decoder.cache.resize(ROWS * length, ROWS)
     with after_each_block(root, compare):
         for part in PASSES:

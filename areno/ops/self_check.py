@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from areno import ops
-from areno.ops import experts, mhc
+from areno.ops import decoding, experts, mhc
 from areno.ops.activation import Gate
 from areno.ops.attention import causal_attention
 from areno.ops.attention.documents import Documents
+from areno.ops.decoding.cache import Cache, Place
 from areno.ops.experts.four_bit import to_nf4
 from areno.ops.frozen.dense import Dense
 from areno.ops.logprobs.divergence import Predictions, linear_divergence
@@ -50,7 +51,7 @@ def _results(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[
     inputs = [x.detach().requires_grad_() for x in inputs]
     output = function(*inputs)
     upstream = torch.randint(-64, 65, output.shape, generator=torch.Generator().manual_seed(1)) / 32
-    gradients = torch.autograd.grad(output, inputs, upstream.to(output))
+    gradients = torch.autograd.grad(output, inputs, upstream.to(output)) if output.requires_grad else ()
     return [x.detach().cpu().double() for x in (output, *gradients)]
 
 
@@ -109,6 +110,32 @@ def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Ten
     return ops.gated_delta_rule(q, k, v, -g.abs() / 16, beta.sigmoid(), normalize_qk=True, seq_idx=seq_idx)
 
 
+@torch.no_grad()
+def _decoded(op: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """The third of three tokens, which go through the cache one by one."""
+    cache = Cache()
+    cache.resize(3, 1)
+    for past in range(3):
+        places = torch.tensor([Place(past=past, new=1)], dtype=torch.int32, device=inputs[0].device)
+        out = op(*(x[:, past : past + 1] for x in inputs), decoding.Continuation(cache, places))
+    return out
+
+
+def _decoding_attention(q: Tensor, k: Tensor, v: Tensor, continuation: decoding.Continuation) -> Tensor:
+    return decoding.attend(q, k, v, continuation, decoding.Scoring(q.shape[3] ** -0.5))
+
+
+def _decoding_scan(x: Tensor, gate: Tensor, continuation: decoding.Continuation) -> Tensor:
+    taps = (torch.arange(x.shape[2] * 4) % 5 / 4).view(-1, 4).to(x)
+    q, k, v = decoding.convolve(x, taps, None, continuation).unflatten(2, (3, 1, -1)).unbind(2)
+    return decoding.gated_delta_rule(q, k, v, gate, gate, decoding.Decay(*-taps[0, 1:3, None]), continuation)
+
+
+@torch.no_grad()
+def _choice(logits: Tensor) -> Tensor:
+    return decoding.choose(logits * 4, torch.linspace(0.1, 0.9, len(logits), device=logits.device), 1.0)[1]
+
+
 def _hyper_connection(X: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Tensor:
     u, post, comb = mhc.pre(X, fn / 16, scale, base)
     return mhc.post(u, X, post, comb)
@@ -135,6 +162,9 @@ CASES: dict[str, tuple] = {
     "gated_rms_norm": (ops.gated_rms_norm, _ROWS, _ROWS, (128,)),
     "ssd": (_ssd, (1, LENGTH, 4, 32), (1, LENGTH, 4), (4,), (1, LENGTH, 1, 32), (1, LENGTH, 1, 32), (4,)),
     "gated_delta_rule": (_delta_rule, *[(1, LENGTH, 1, 128)] * 2, (1, LENGTH, 2, 128), *[(1, LENGTH, 2)] * 2),
+    "decoding attention": (partial(_decoded, _decoding_attention), (1, 3, 2, 64), *[(1, 3, 1, 64)] * 2),
+    "decoding scan": (partial(_decoded, _decoding_scan), (1, 3, 384), (1, 3, 1)),
+    "decoding choice": (_choice, (4, 5000)),
     "mhc": (_hyper_connection, (32, 4, 64), (24, 256), (3,), (24,)),
 }
 """A function, and the shapes of its arguments."""

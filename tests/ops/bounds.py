@@ -3,11 +3,15 @@
 A stray load usually changes no result, so tests of values alone would not see it.
 """
 
+import weakref
+
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from areno.ops.decoding.cache import Buffer
 
 
 def span(x):
@@ -17,10 +21,16 @@ def span(x):
 
 
 def enforce(monkeypatch):
-    spans = []
+    spans, buffers = [], weakref.WeakSet()
+
+    def allocate(buffer, *args, original=Buffer.allocate):
+        """A kernel that is given a buffer's address is given its tensor."""
+        buffers.add(buffer)
+        original(buffer, *args)
 
     def launch(executor, *args, original=GridExecutor.__call__, **kwargs):
         given = [x.base if isinstance(x, TensorDescriptor) else x for x in tree_leaves((args, kwargs))]
+        given += [buffer.tensor for buffer in buffers if any(x is buffer.address for x in given)]
         spans[:] = [span(x) for x in given if isinstance(x, torch.Tensor) and x.numel()]
         return original(executor, *args, **kwargs)
 
@@ -38,6 +48,7 @@ def enforce(monkeypatch):
         check("store", pointers, mask)
         return original(builder, pointers, value, mask, *rest)
 
+    monkeypatch.setattr(Buffer, "allocate", allocate)
     monkeypatch.setattr(GridExecutor, "__call__", launch)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", load)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_store", store)

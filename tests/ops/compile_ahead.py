@@ -18,9 +18,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from areno import ops
-from areno.ops import backend, experts, rehearsal
+from areno.ops import backend, decoding, experts, rehearsal
 from areno.ops.attention import Documents, causal_attention
 from areno.ops.card import Card
+from areno.ops.decoding.cache import Cache, Place
 from areno.ops.experts.four_bit import to_nf4
 from areno.ops.frozen import fp8_kernels, nf4_kernels
 from areno.ops.frozen.dense import Dense
@@ -73,6 +74,12 @@ def both_ways(outputs):
     torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
 
 
+def continuation():
+    cache = Cache()
+    cache.resize(8, 1)
+    return decoding.Continuation(cache, torch.tensor([Place(new=1)], dtype=torch.int32))
+
+
 def products(dtype):
     """The ops whose kernels multiply matrices, at the sizes that take the most shared memory."""
     half, tensor, wide = dtype != torch.float32, partial(draw, dtype=dtype), partial(draw, dtype=torch.float32)
@@ -84,6 +91,8 @@ def products(dtype):
 
     for dim in (64, 128, 256, 512) if half else (512,):
         both_ways(causal_attention(*(tensor(1, 8, 2, dim) for _ in "qkv"), DOCUMENTS, scale=0.1))
+    for dim in (128, 512) if half else (512,):
+        decoding.attend(*(tensor(1, 1, 2, dim) for _ in "qkv"), continuation(), decoding.Scoring(0.1, 4, 30.0, wide(2)))
     x, g = tensor(1, 8, 2, 128), wide(1, 8, 2)
     both_ways(ops.gated_delta_rule(x, x, x, g, g, normalize_qk=True, seq_idx=DOCUMENTS.seq_idx))
     for rank in (32, LARGEST_FUSED_RANK) if half else (LARGEST_FUSED_RANK,):
@@ -115,6 +124,12 @@ def others(dtype):
     head = tensor(128256, 16).detach()
     both_ways(linear_divergence(tensor(8, 16), head, torch.arange(8), teacher, "jsd")[0])
     both_ways(ops.causal_conv1d(tensor(1, 8, 128), tensor(128, 4), tensor(128), seq_idx=DOCUMENTS.seq_idx))
+    x, gate, decay = tensor(1, 1, 2, 128), tensor(1, 1, 2), decoding.Decay(tensor(2), tensor(2))
+    decoding.convolve(x.flatten(2), tensor(256, 4), tensor(256), continuation())
+    decoding.gated_delta_rule(x, x, x, gate, gate, decay, continuation())
+    decoding.ssd(x, gate, x, x, tensor(2), decay, continuation())
+    for temperature in (0.0, 0.7):
+        decoding.choose(tensor(2, 128256), torch.ones(2), temperature)
     weight, codes = tensor(8, 300).detach(), torch.zeros(8, 300, dtype=torch.int8)
     moments = State(codes if dtype == torch.bfloat16 else None, codes, codes.byte(), torch.zeros(8, 2, 2))
     update(

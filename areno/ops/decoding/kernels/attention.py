@@ -67,12 +67,8 @@ def _attend(
     row, group = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     part, parts, query = tl.program_id(2), tl.num_programs(2), tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
     token, head = query // GROUP, group * GROUP + query % GROUP
-    index, (_, past, new), where = (
-        (row.to(tl.int64) * length + token) * HEADS + head,
-        progress(PLACES, row),
-        spans(PLACES, row),
-    )
-    position = past + token
+    _, past, new = progress(PLACES, row)
+    index, position, where = (row.to(tl.int64) * length + token) * HEADS + head, past + token, spans(PLACES, row)
 
     begin, end = tl.maximum(tl.min(position) - window + 1, 0), tl.max(tl.where(token < new, position + 1, 0))
     share = tl.cdiv(tl.maximum(end - begin, 0), parts * TILE) * TILE

@@ -28,7 +28,8 @@ def _convolve(
 ) -> None:  # fmt: skip
     """A slot's history is [TAPS - 1, WIDTH], the oldest input first."""
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    (slot, past, new), inside = progress(PLACES, row), channel < WIDTH
+    slot, past, new = progress(PLACES, row)
+    inside = channel < WIDTH
     history = memory_of(HISTORY, X.dtype.element_ty) + slot * ((TAPS - 1) * WIDTH) + channel
     inputs: tl.tuple = ()
     for tap in tl.static_range(TAPS - 1):
