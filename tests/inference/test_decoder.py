@@ -63,7 +63,7 @@ def test_greedy_samples_are_those_of_transformers(model_type, caplog):
     completions = generate(model, PROMPTS, stop_ids=(), max_new_tokens=5, batch_size=3)
     assert_scored_alike(stock, PROMPTS, completions, greedy=True)
     assert can_decode(model, 26) != model_type.startswith(LEFT_TO_TRANSFORMERS)
-    assert "slower" not in caplog.text
+    assert "off its result" not in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(6))
