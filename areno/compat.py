@@ -213,8 +213,8 @@ def assigned_loss(model: Any) -> Callable[..., Tensor] | None:
 
 
 def decodes_with_fixed_shapes(model: Any) -> bool:
-    """Whether the model's class declares that it has no recurrent state, and no shapes that vary with the data."""
-    return model._can_compile_fullgraph and not model._is_stateful
+    """Whether the model's class declares that it has no shapes that vary with the data."""
+    return model._can_compile_fullgraph
 
 
 def kept_in_float32(model: Any) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ class Sampler:
         self.model, self.cuda_graphs, self.in_step = model, cuda_graphs, in_step
         self.batch_size = batch_size or (GPU_ROWS if model.device.type == "cuda" else CPU_ROWS)
         self._batcher = Batcher(Decoder(model, cuda_graphs=cuda_graphs))
+        self.cache = self._batcher.decoder.cache
 
     @contextmanager
     def sampling(self, **options: Any) -> Iterator[Callable[..., list[Completion]]]:

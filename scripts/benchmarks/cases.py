@@ -53,6 +53,7 @@ FEW_ROWS = {"rows": 2, "warm": 1, "timed": 1, "profiled": 1}
 SMALL = FEW_ROWS | {"length": 32}
 SMALL_MODEL = SMALL | {"layers": None, "checkpoint": None}
 LONG = {"rows": 1, "nf4": True, "warm": 1, "timed": 1}
+SAMPLING = {"rows": 64, "length": 128, "warm": 1, "timed": 1}
 EXPERTS = {"rows": 2, "layers": 8, "experts": True}
 
 CASES = {
@@ -92,6 +93,13 @@ CASES = {
     "dpo": Case("4 pairs a step", "trainers.dpo", FEW_ROWS, [
         training("llama-1b", "areno trl", rows=4, warm=16, timed=16, gib=24),
         training("llama-1b", "areno trl", "checkpointed", rows=4, warm=16, timed=16, checkpointing=True, gib=10),
+    ]),
+    "sampling": Case("64 rows at a time, after prompts of 128", "sampling.sample", SMALL | {"new_tokens": (2, 4)}, [
+        training("llama-1b", "areno stock", **SAMPLING, new_tokens=(256, 256), gib=8),
+        training("qwen3.5-0.8b", "areno", **SAMPLING, new_tokens=(256, 256), gib=8),
+        training("llama-8b", "areno stock", **SAMPLING, new_tokens=(256, 256), gib=24),
+        training("llama-1b", "areno", "equal", **SAMPLING, batches=8, new_tokens=(528, 528), gib=8),
+        training("llama-1b", "areno", "spread", **SAMPLING, batches=8, new_tokens=(32, 1024), gib=8),
     ]),
     "grpo": Case("4 prompts a step, with 8 completions each", "trainers.grpo", FEW_ROWS | {"new_tokens": 4}, [
         training("llama-1b", "areno trl", rows=4, new_tokens=128, warm=1, timed=2, gib=22),

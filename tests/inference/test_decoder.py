@@ -19,7 +19,7 @@ from areno.ops.decoding.cache import Cache
 from tests.models.test_conformance import FAMILIES
 
 PROMPTS = [list(range(3, 3 + length)) for length in (6, 21, 6, 1, 9)]
-LEFT_TO_TRANSFORMERS = ("deepseek_v4", "glm5_next", "hy_v4", "qwen4_exp")
+LEFT_TO_TRANSFORMERS = ("deepseek_v4", "glm5_next", "hy_v4", "qwen4_exp", "qwen4_moe")
 
 
 def both(model_type, **config):
@@ -113,7 +113,7 @@ def test_the_next_turn_reads_only_its_new_tokens_and_the_cache_is_then_given_bac
         with passes(sampler.model) as shapes:
             complete(later, max_new_tokens=2)
         assert shapes == [(1, 4), (1, 1)]
-        cache = sampler._batcher.decoder.cache
+        cache = sampler.cache
         memory = [weakref.ref(buffer.tensor) for buffer in (*cache.by_token.values(), *cache.by_slot.values())]
     assert len(memory) == 4
     assert [tensor() for tensor in memory] == [None] * 4
@@ -128,7 +128,7 @@ def test_gemmas_layers_that_share_keys_share_their_cache():
         complete(PROMPTS)
     config = sampler.model.config
     assert config.num_kv_shared_layers
-    assert len(sampler._batcher.decoder.cache.by_token) == 2 * (config.num_hidden_layers - config.num_kv_shared_layers)
+    assert len(sampler.cache.by_token) == 2 * (config.num_hidden_layers - config.num_kv_shared_layers)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

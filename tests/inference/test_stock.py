@@ -10,6 +10,8 @@ from areno.inference.static_cache import static_cache
 from areno.models.conformance import tiny_model
 from tests import tiny
 
+pytestmark = pytest.mark.newest_transformers
+
 PROMPTS = [[3, 4], [5, 6, 7, 8, 9], [1], [9, 2, 2]]
 
 

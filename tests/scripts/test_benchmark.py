@@ -24,7 +24,7 @@ ROWS = [
     "step/*/floor", "step/llama-1b/areno,areno-streams,patch", "step/qwen3-30b-a3b,gemma4-e4b/areno",
     "all-weights/*/floor,areno", "4-bit/*-2k/patch", "capped/*-10gb,*-16gb", "short-rows/smollm2-135m/areno,trl",
     "dpo/llama-1b/areno", "grpo/*/areno", "curve/mamba2-370m", "attention/*-d512", "ssd/4x*/areno-packed",
-    "mhc/c4096/areno,compile", "activations/silu_and_mul", "data/50k", "distill/*/teacher,areno",
+    "mhc/c4096/areno,compile", "activations/silu_and_mul", "data/50k", "sampling/qwen*", "distill/*/teacher,areno",
 ]  # fmt: skip
 """Each function, and each way of building a model, at least once. `scripts/benchmark --tiny` runs them all."""
 
