@@ -26,7 +26,7 @@ def causal_attention(
     """q is [batch, length, heads, dim]; k and v have a divisor of its heads, and v may have another dim.
 
     Without `documents` each row is one. `window` counts the token itself. `sinks` [heads] are scores that join the
-    softmax and carry no value.
+    softmax and carry no value. In a document that is a tree, a token sees those that lead up to it.
     """
     check("q", q, ("batch", "length", "heads", "dim"))
     check("k", k, (*q.shape[:2], "kv_heads", q.shape[3]), dtypes=[q.dtype], device=q.device)
@@ -48,4 +48,5 @@ def causal_attention(
     if documents is None:
         documents = Documents.from_positions(torch.arange(q.shape[1], device=q.device).expand(q.shape[:2]))
     window = min(window or q.shape[1], documents.longest or q.shape[1])
-    return CausalAttention.apply(q, k, v, sinks, documents.starts, documents.ends, scale, window, softcap)
+    positions = documents.branches.positions if documents.branches else None
+    return CausalAttention.apply(q, k, v, sinks, documents.starts, documents.ends, positions, scale, window, softcap)

@@ -7,6 +7,7 @@ heads that share them. That is two products more than one kernel with atomic add
 import triton
 import triton.language as tl
 
+from areno.ops.attention import trees
 from areno.ops.attention.tiles import padded, scores, visible_keys, whole_head
 from areno.ops.device import dot, narrow
 from areno.ops.heads import store_head
@@ -17,7 +18,7 @@ from areno.ops.launch import Relaunched
 @triton.jit(do_not_specialize=["length", "window"])
 def attention_query_gradient(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STARTS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor, DOUT: tl.tensor,
-    DELTA: tl.tensor, DQ: tl.tensor, length: int, window: int, SCALE: tl.constexpr,
+    DELTA: tl.tensor, DQ: tl.tensor, TREE: tl.tuple, length: int, window: int, SCALE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -26,6 +27,9 @@ def attention_query_gradient(
     group, own = head // (HEADS // KV_HEADS), (tiles - 1 - tl.program_id(1)) * QUERIES
     query = own + tl.arange(0, QUERIES)
     first_key, begin, clear, edge, end = visible_keys(STARTS + row.to(tl.int64) * length, query, length, window, KEYS)
+    if TREE is not None:
+        LIST, count = trees.list_of(TREE, own // QUERIES, length, KEYS)
+        begin, end = 0, count * KEYS
 
     q = whole_head(Q, row, head, own, length, HEADS, DIM, QUERIES)
     dout = whole_head(DOUT, row, head, own, length, HEADS, V_DIM, QUERIES)
@@ -35,12 +39,18 @@ def attention_query_gradient(
     tl.store(DELTA + statistic, delta)
     lse = tl.load(LSE + statistic)
     dq = tl.zeros(q.shape, tl.float32)
-    for first in range(begin, end, KEYS):
+    for step in range(begin, end, KEYS):
+        first = step
+        if TREE is not None:
+            first, is_border = trees.visit(LIST, step // KEYS)
         k = whole_head(K, row, group, first, length, KV_HEADS, DIM, KEYS)
         v = whole_head(V, row, group, first, length, KV_HEADS, V_DIM, KEYS)
         s, unit, slope = scores(dot(q, tl.trans(k)), SCALE, SOFTCAP)
         dp = dot(dout, tl.trans(v))
-        if (first < clear) | (first >= edge):
+        if TREE is not None:
+            if is_border:
+                s = trees.masked(TREE, s, query, first + tl.arange(0, KEYS), length, window, 0)
+        elif (first < clear) | (first >= edge):
             key = first + tl.arange(0, KEYS)[None, :]
             s = tl.where((key >= first_key[:, None]) & (key <= query[:, None]), s, -float("inf"))
         ds = tl.exp2(s * unit - lse[:, None]) * (dp - delta[:, None]) * slope
@@ -52,7 +62,7 @@ def attention_query_gradient(
 @triton.jit(do_not_specialize=["length", "window"])
 def attention_key_value_gradients(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, ENDS: tl.tensor, LSE: tl.tensor, DOUT: tl.tensor, DELTA: tl.tensor,
-    DK: tl.tensor, DV: tl.tensor, length: int, window: int, SCALE: tl.constexpr,
+    DK: tl.tensor, DV: tl.tensor, TREE: tl.tuple, length: int, window: int, SCALE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -64,19 +74,27 @@ def attention_key_value_gradients(
     past_query = tl.minimum(tl.load(ENDS + row.to(tl.int64) * length + last), last + window)
     begin, end = own // QUERIES * QUERIES, tl.cdiv(tl.max(past_query), QUERIES) * QUERIES
     clear, edge = tl.cdiv(tl.max(last) + 1, QUERIES) * QUERIES, tl.min(past_query) // QUERIES * QUERIES
+    if TREE is not None:
+        LIST, count = trees.list_of(TREE, own // KEYS, length, QUERIES)
+        begin, end = 0, count * QUERIES
 
     k = whole_head(K, row, group, own, length, KV_HEADS, DIM, KEYS)
     v = whole_head(V, row, group, own, length, KV_HEADS, V_DIM, KEYS)
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for step in range(begin // QUERIES * GROUP, end // QUERIES * GROUP):  # one loop, so one pipeline
         first, head = step // GROUP * QUERIES, group * GROUP + step % GROUP
+        if TREE is not None:
+            first, is_border = trees.visit(LIST, step // GROUP)
         query = first + tl.arange(0, QUERIES)
         q = whole_head(Q, row, head, first, length, HEADS, DIM, QUERIES)
         dout = whole_head(DOUT, row, head, first, length, HEADS, V_DIM, QUERIES)
         statistic = (row.to(tl.int64) * HEADS + head) * padded(length) + query
         s, unit, slope = scores(dot(k, tl.trans(q)), SCALE, SOFTCAP)
         dp = dot(v, tl.trans(dout))
-        if (first < clear) | (first >= edge):
+        if TREE is not None:
+            if is_border:
+                s = trees.masked(TREE, s, query, key, length, window, 1)
+        elif (first < clear) | (first >= edge):
             s = tl.where((query[None, :] >= key[:, None]) & (query[None, :] < past_query[:, None]), s, -float("inf"))
         p = tl.exp2(s * unit - tl.load(LSE + statistic)[None, :])
         ds = p * (dp - tl.load(DELTA + statistic)[None, :]) * slope

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from areno.ops.branches import Branches, Tiles
+
 
 class Documents(NamedTuple):
     """Each tensor is int32 [batch, length]. None needs the host, and their shapes do not depend on the borders."""
@@ -17,6 +19,8 @@ class Documents(NamedTuple):
     """One past the index of its last token."""
     longest: int | None = None
     """A length that no document exceeds, where the host knows one. Kernels then skip work that would be masked."""
+    branches: Branches | None = None
+    """Set where sequences share their prefixes. A document is then a tree, and `longest` bounds its sequences."""
 
     @classmethod
     def from_positions(cls, position_ids: Tensor) -> "Documents":
@@ -33,3 +37,8 @@ class Documents(NamedTuple):
         seq_idx = changes.cumsum(-1, dtype=torch.int32).contiguous()
         starts = torch.searchsorted(seq_idx, seq_idx, out_int32=True)
         return cls(seq_idx, starts, torch.searchsorted(seq_idx, seq_idx, out_int32=True, right=True))
+
+
+def tiles_of(documents: Documents | None) -> Tiles | None:
+    """What a convolution or a scan has to go by, if the documents are trees."""
+    return documents.branches.tiles if documents is not None and documents.branches else None

@@ -7,6 +7,7 @@ queries see, so a packed row costs the sum of its documents' squared lengths. On
 import triton
 import triton.language as tl
 
+from areno.ops.attention import trees
 from areno.ops.attention.tiles import padded, scores, visible_keys, whole_head
 from areno.ops.device import LOG2_E, dot, narrow
 from areno.ops.heads import load_head, store_head
@@ -17,7 +18,7 @@ from areno.ops.launch import Relaunched
 @triton.jit(do_not_specialize=["length", "window"])
 def attention_forward(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, STARTS: tl.tensor, SINKS: tl.tensor, OUT: tl.tensor, LSE: tl.tensor,
-    length: int, window: int, SCALE: tl.constexpr,
+    TREE: tl.tuple, length: int, window: int, SCALE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
     COLUMNS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -27,6 +28,9 @@ def attention_forward(
     own = (tiles - 1 - tl.program_id(1)) * QUERIES  # the longest programs start first
     query = own + tl.arange(0, QUERIES)
     first_key, begin, clear, edge, end = visible_keys(STARTS + row.to(tl.int64) * length, query, length, window, KEYS)
+    if TREE is not None:
+        LIST, count = trees.list_of(TREE, own // QUERIES, length, KEYS)
+        begin, end = 0, count * KEYS
 
     q = whole_head(Q, row, head, own, length, HEADS, DIM, QUERIES)
     out = tl.zeros((QUERIES, COLUMNS), tl.float32)
@@ -34,10 +38,16 @@ def attention_forward(
     if SINKS is not None:  # one more key, with a learnt score and no value
         top, total = total + tl.load(SINKS + head).to(tl.float32) * LOG2_E, total + 1
     tl.assume(begin < end)  # with a path around the loop, ptxas would run the products of wide heads one at a time
-    for first in range(begin, end, KEYS):
+    for step in range(begin, end, KEYS):
+        first = step
+        if TREE is not None:
+            first, is_border = trees.visit(LIST, step // KEYS)
         k = whole_head(K, row, group, first, length, KV_HEADS, DIM, KEYS)
         s, unit, _ = scores(dot(q, tl.trans(k)), SCALE, SOFTCAP)
-        if (first < clear) | (first >= edge):
+        if TREE is not None:
+            if is_border:
+                s = trees.masked(TREE, s, query, first + tl.arange(0, KEYS), length, window, 0)
+        elif (first < clear) | (first >= edge):
             key = first + tl.arange(0, KEYS)[None, :]
             s = tl.where((key >= first_key[:, None]) & (key <= query[:, None]), s, -float("inf"))
         new_top = tl.maximum(top, tl.max(s, 1) * unit)

@@ -11,6 +11,7 @@ from areno.ops import stash
 from areno.ops.attention.backward import attention_key_value_gradients, attention_query_gradient
 from areno.ops.attention.forward import attention_forward
 from areno.ops.attention.tiles import LARGEST_TILE
+from areno.ops.attention.trees import Trees, listed
 from areno.ops.attention.wide import wide_backward
 from areno.ops.backend import ceil_div, has_large_shared_memory
 from areno.ops.heads import in_tiles, tile_width
@@ -20,6 +21,8 @@ WIDE = 128
 """Above it a head takes the backward pass of wide.py."""
 MOST_COLUMNS = 256
 """Of the output, in one program of the forward pass. Wider values are shared between two, and both find the scores."""
+MOST_KEYS_IN_TREES = 64
+"""In a tile of the forward pass. A tree's mask takes two more numbers for each key, which would spill registers."""
 
 # Head size -> (queries, keys, warps, stages) of the forward, the query gradient and the key-value gradients.
 LARGE_TILES = {
@@ -54,19 +57,24 @@ class CausalAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor, ends: Tensor,
-        scale: float, window: int, softcap: float | None,
+        positions: Tensor | None, scale: float, window: int, softcap: float | None,
     ) -> Tensor:  # fmt: skip
+        """With `positions`, the documents are trees."""
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         (batch, length, heads, dim), (kv_heads, v_dim) = q.shape, v.shape[2:]
         padded = ceil_div(length, LARGEST_TILE.value) * LARGEST_TILE.value
         ctx.sizes = (length, window, scale, heads, kv_heads, dim, v_dim, softcap)
+        ctx.trees = None if positions is None else Trees(ends, positions)
         tile, columns = _tiles(q, v)[0], min(tile_width(v_dim), MOST_COLUMNS)
+        if ctx.trees:
+            tile["KEYS"] = min(tile["KEYS"], MOST_KEYS_IN_TREES)
         grid = (batch * heads, padded // tile["QUERIES"], ceil_div(v_dim, columns))
 
         def attend() -> tuple[Tensor, Tensor]:
             out, lse = q.new_empty(batch, length, heads, v_dim), q.new_empty(batch, heads, padded, dtype=torch.float32)
             keys, values = _whole_heads(k, tile["KEYS"]), in_tiles(v, tile["KEYS"], columns)
-            attention_forward[grid](q, keys, values, starts, sinks, out, lse, *ctx.sizes, columns, **tile)
+            tree = listed(ctx.trees, window, tile["QUERIES"], tile["KEYS"], grid[1])
+            attention_forward[grid](q, keys, values, starts, sinks, out, lse, tree, *ctx.sizes, columns, **tile)
             return out, lse
 
         layer = stash.current()
@@ -79,7 +87,7 @@ class CausalAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         k, v, sinks, starts, ends, out, lse, *q = ctx.saved_tensors
         length, window, scale, *_, dim, v_dim, softcap = ctx.sizes
-        tensors = restored(ctx, q), k, v, starts, ends, out, lse, dout.contiguous()
+        tensors = restored(ctx, q), k, v, starts, ends, out, lse, dout.contiguous(), ctx.trees
         if max(dim, v_dim) > WIDE:
             dq, dk, dv, delta = wide_backward(*tensors, window, scale, softcap)
         else:
@@ -88,20 +96,22 @@ class CausalAttention(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             share = torch.exp(sinks[:, None] - lse[..., :length] * math.log(2))
             dsinks = -(share * delta[..., :length]).sum((0, 2)).to(sinks.dtype)
-        return dq, dk, dv, dsinks, None, None, None, None, None
+        return dq, dk, dv, dsinks, None, None, None, None, None, None
 
 
 def _backward(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, out: Tensor, lse: Tensor, dout: Tensor,
-    sizes: tuple[Any, ...],
+    trees: Trees | None, sizes: tuple[Any, ...],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """(dq, dk, dv, delta)"""
-    (batch, length, heads, _), (_, query_tile, key_tile) = q.shape, _tiles(q, v)
+    (batch, length, heads, _), (_, query_tile, key_tile), window = q.shape, _tiles(q, v), sizes[1]
     dq, dk, dv, delta = (torch.empty_like(x) for x in (q, k, v, lse))
     keys, values = _whole_heads(k, query_tile["KEYS"]), _whole_heads(v, query_tile["KEYS"])
     grid = (batch * heads, lse.shape[2] // query_tile["QUERIES"])
-    attention_query_gradient[grid](q, keys, values, starts, out, lse, dout, delta, dq, *sizes, **query_tile)
+    tree = listed(trees, window, query_tile["QUERIES"], query_tile["KEYS"], grid[1])
+    attention_query_gradient[grid](q, keys, values, starts, out, lse, dout, delta, dq, tree, *sizes, **query_tile)
     queries, upstream = _whole_heads(q, key_tile["QUERIES"]), _whole_heads(dout, key_tile["QUERIES"])
     grid = (batch * k.shape[2], ceil_div(length, key_tile["KEYS"]))
-    attention_key_value_gradients[grid](queries, k, v, ends, lse, upstream, delta, dk, dv, *sizes, **key_tile)
+    tree = listed(trees, window, key_tile["QUERIES"], key_tile["KEYS"], grid[1], for_keys=True)
+    attention_key_value_gradients[grid](queries, k, v, ends, lse, upstream, delta, dk, dv, tree, *sizes, **key_tile)
     return dq, dk, dv, delta

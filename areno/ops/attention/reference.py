@@ -5,6 +5,7 @@ tokens from different documents, but a CUDA graph cannot record it.
 """
 
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ def causal_attention(
     options = Options(scale, window, softcap, sinks, dropout)
     if documents is None or q.numel() == 0:
         return _attend(q, k, v, None, options)
+    if documents.branches:
+        return _along_branches(q, k, v, documents.branches.positions[0].cpu(), options)
     places = (torch.arange(q.shape[1], device=q.device) - documents.starts).flatten()
     spans = _spans(places, GPU_SPAN if q.is_cuda else CPU_SPAN)
     sizes = [sum(lengths) for lengths in spans]
@@ -49,6 +52,32 @@ def causal_attention(
     with sdpa_kernel(ANY_LENGTH) if q.is_cuda else nullcontext():
         out = [_attend(q, k, v, own if len(lengths) > 1 else None, options) for q, k, v, own, lengths in pieces]
     return torch.cat(out, 1).reshape(*q.shape[:-1], -1)
+
+
+def _along_branches(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, options: Options) -> Tensor:
+    """Where the positions go on by one, each token follows the one before it. Such a stretch gets a call.
+
+    Its keys follow those that lead up to it, which open the keys of the call before. The backward pass joins them
+    again, so that no copy of a trunk is kept for each branch.
+    """
+    firsts = (positions.diff(prepend=positions[:1]) != 1).nonzero()[:, 0]
+    sizes = firsts.diff(append=torch.tensor([len(positions)])).tolist()
+    out: list[Tensor] = []
+    path: list[tuple[int, Tensor, Tensor]] = []  # the position, keys and values of each stretch on the way here
+    for fork, queries, *own in zip(positions[firsts].tolist(), *(x.split(sizes, 1) for x in (q, k, v)), strict=True):
+        path = [(at, keys[:, : fork - at], values[:, : fork - at]) for at, keys, values in path if at < fork]
+        path.append((fork, own[0], own[1]))
+        attend = partial(_attend_to_pieces, options)
+        _, keys, values = zip(*path, strict=True)
+        out.append(checkpoint(attend, queries, *keys, *values, use_reentrant=False) if fork else attend(queries, *own))
+    return torch.cat(out, 1)
+
+
+def _attend_to_pieces(options: Options, q: Tensor, *pieces: Tensor) -> Tensor:
+    """The first half of them are keys, and the second values."""
+    k, v = torch.cat(pieces[: len(pieces) // 2], 1), torch.cat(pieces[len(pieces) // 2 :], 1)
+    with sdpa_kernel(ANY_LENGTH) if q.is_cuda else nullcontext():
+        return _attend(q, k, v, None, options)
 
 
 def _spans(places: Tensor, most: int) -> list[list[int]]:
@@ -62,15 +91,15 @@ def _spans(places: Tensor, most: int) -> list[list[int]]:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, places: Tensor | None, options: Options) -> Tensor:
-    """`places` [length] is None where each row is one document."""
-    length, reach = q.shape[1], options.window or q.shape[1]
+    """`places` [length] is None where each row is one document. Further keys than queries come before them."""
+    length, earlier, reach = q.shape[1], k.shape[1] - q.shape[1], options.window or k.shape[1]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     suits_sdpa = options.softcap is None and options.sinks is None
-    if not length or (suits_sdpa and places is None and length <= reach):
+    if not length or (suits_sdpa and places is None and not earlier and length <= reach):
         return _sdpa(q, k, v, None, options).transpose(1, 2)
     blocks = []
     for start, queries in zip(range(0, length, BLOCK), q.split(BLOCK, 2), strict=True):
-        seen = slice(max(start - reach + 1, 0), start + BLOCK)
+        seen = slice(max(earlier + start - reach + 1, 0), earlier + start + BLOCK)
         keys, values, own = k[:, :, seen], v[:, :, seen], None if places is None else places[start : start + BLOCK]
         if suits_sdpa:
             blocks.append(_sdpa(queries, keys, values, _visible(queries, keys, own, options.window), options))

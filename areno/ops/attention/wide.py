@@ -5,7 +5,8 @@ times. But the wider the head, the less it costs to put p and ds in memory: four
 one kernel writes the two, in square tiles, and a second finds dq = ds k, dk = dsᵀ q and dv = pᵀ dout from them.
 
 The scratch holds a band of tiles along the diagonal: for each tile of queries, BAND tiles of keys. A longer document
-takes several rounds, each with the next band out. Between rounds the sums wait in float32.
+takes several rounds, each with the next band out. Between rounds the sums wait in float32. In a row of trees, only
+the listed tiles of the band are written and read.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from areno.ops.attention import trees
 from areno.ops.attention.tiles import padded, scores, visible_keys
 from areno.ops.backend import ceil_div, has_large_shared_memory
 from areno.ops.device import dot
@@ -68,7 +70,8 @@ def _deltas(
 @triton.jit(do_not_specialize=["length", "window", "first_head", "heads", "near", "band"])
 def _pair_gradients(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOUT: tl.tensor, STARTS: tl.tensor, LSE: tl.tensor, DELTA: tl.tensor,
-    P: tl.tensor, DS: tl.tensor, length: int, window: int, first_head: int, heads: int, near: int, band: int,
+    P: tl.tensor, DS: tl.tensor, TREE: tl.tuple,
+    length: int, window: int, first_head: int, heads: int, near: int, band: int,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SOFTCAP: tl.constexpr, TILE: tl.constexpr, PART: tl.constexpr, SHARE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -83,8 +86,17 @@ def _pair_gradients(
     statistic = (row.to(tl.int64) * HEADS + head) * padded(length) + query
     lse, delta = tl.load(LSE + statistic), tl.load(DELTA + statistic)
     nearest = tl.program_id(0) % tl.cdiv(band, SHARE) * SHARE
-    for slot in range(nearest, tl.minimum(tl.minimum(nearest + SHARE, band), own - begin // TILE + 1 - near)):
-        first = (own - near - slot) * TILE
+    if TREE is None:
+        low, high = nearest, tl.minimum(tl.minimum(nearest + SHARE, band), own - begin // TILE + 1 - near)
+    else:
+        LIST, _count = trees.list_of(TREE, own, length, TILE)
+        low = trees.listed_before(LIST, own + 1 - near - tl.minimum(nearest + SHARE, band), length, TILE)
+        high = trees.listed_before(LIST, own + 1 - near - nearest, length, TILE)
+    for step in range(low, high):
+        slot, first = step, (own - near - step) * TILE
+        if TREE is not None:
+            first, is_border = trees.visit(LIST, step)
+            slot = own - near - first // TILE
         s, dp = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
         for start in range(0, max(DIM, V_DIM), PART):
             queries, keys = (row, head, own * TILE, start), (row, group, first, start)
@@ -94,7 +106,10 @@ def _pair_gradients(
             v = load_head(V, keys, length, KV_HEADS * V_DIM, V_DIM, TILE, PART)
             s, dp = dot(q, tl.trans(k), s), dot(dout, tl.trans(v), dp)
         s, unit, slope = scores(s, SCALE, SOFTCAP)
-        if (first < clear) | (first >= edge):
+        if TREE is not None:
+            if is_border:
+                s = trees.masked(TREE, s, query, first + tl.arange(0, TILE), length, window, 0)
+        elif (first < clear) | (first >= edge):
             key = first + tl.arange(0, TILE)[None, :]
             s = tl.where((key >= first_key[:, None]) & (key <= query[:, None]), s, -float("inf"))
         p, place = tl.exp2(s * unit - lse[:, None]), ((sequence * tiles + own) * band + slot, 0, 0, 0)
@@ -105,7 +120,7 @@ def _pair_gradients(
 @Relaunched
 @triton.jit(do_not_specialize=["length", "window", "first_head", "heads", "near", "band"])
 def _sum_over_pairs(
-    PAIRS: tl.tensor, X: tl.tensor, BORDERS: tl.tensor, PARTIAL: tl.tensor, OUT: tl.tensor,
+    PAIRS: tl.tensor, X: tl.tensor, BORDERS: tl.tensor, PARTIAL: tl.tensor, OUT: tl.tensor, TREE: tl.tuple,
     length: int, window: int, first_head: int, heads: int, near: int, band: int,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, FOR_KEYS: tl.constexpr,
     TILE: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
@@ -129,6 +144,11 @@ def _sum_over_pairs(
     else:
         own = tiles - 1 - tl.program_id(1)
         reach = own + 1 - tl.maximum(tl.load(BORDERS + own * TILE), own * TILE - window + 1) // TILE
+    if TREE is not None:
+        LIST, count = trees.list_of(TREE, own, length, TILE)
+        reach = tl.abs(tl.load(LIST + (count - 1 if FOR_KEYS else 0)) // TILE - own) + 1
+        lowest = own + near if FOR_KEYS else own + 1 - near - band
+        skipped = trees.listed_before(LIST, lowest, length, TILE)
     if reach <= near:
         return
 
@@ -136,8 +156,13 @@ def _sum_over_pairs(
     if PARTIAL is not None:  # noqa: SIM102 (one is known when compiling, the other when running)
         if near > 0:
             total = load_head(PARTIAL, waiting, length, DIM, DIM, TILE, COLUMNS)
-    for step in range(tl.minimum(reach - near, band) * (SUMMED * STEPS)):
+    slots = tl.minimum(reach - near, band)
+    if TREE is not None:
+        slots = trees.listed_before(LIST, lowest + band, length, TILE) - skipped
+    for step in range(slots * (SUMMED * STEPS)):
         slot, member, inner = step // (SUMMED * STEPS), step // STEPS % SUMMED, step % STEPS * DEPTH
+        if TREE is not None:
+            slot = tl.abs(tl.load(LIST + skipped + slot) // TILE - own) - near
         if FOR_KEYS:
             other = own + near + slot
             place = (((sequence + member) * tiles + other) * band + slot, 0, inner, 0)
@@ -180,12 +205,15 @@ class Rounds(NamedTuple):
 
 def wide_backward(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, out: Tensor, lse: Tensor, dout: Tensor,
-    window: int, scale: float, softcap: float | None,
+    forest: trees.Trees | None, window: int, scale: float, softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """(dq, dk, dv, delta)"""
     (batch, length, all_heads, dim), (kv_heads, v_dim), t = q.shape, v.shape[2:], _tiles(q)
     group, tiles = all_heads // kv_heads, ceil_div(length, t.tile)
-    rounds = Rounds.of(q, group, window, t.tile)
+    rounds = Rounds.of(q, group, length if forest else window, t.tile)  # a branch may lie far from its trunk
+    lists = {
+        of_keys: trees.listed(forest, window, t.tile, t.tile, tiles, for_keys=of_keys) for of_keys in (False, True)
+    }
     dq, dk, dv, delta = (torch.empty_like(x) for x in (q, k, v, lse))
     _deltas[batch * all_heads, lse.shape[2] // 16](out, dout, delta, length, all_heads, v_dim, 16, tile_width(v_dim))
 
@@ -200,23 +228,26 @@ def wide_backward(
         columns = min(t.key_columns if for_keys else t.query_columns, tile_width(width))
         shape = (batch * rounds.heads // summed, length, width)
         partial = x.new_empty(shape, dtype=torch.float32) if rounds.band < rounds.reach else None
+        if forest and partial is None:  # unread, but a short row then proves the binary that a long one takes
+            partial = x.new_empty(1, dtype=torch.float32)
         pairs = in_tiles(pairs, t.depth, t.tile) if for_keys else in_tiles(pairs, t.tile, t.depth)
-        operands = pairs, in_tiles(x, t.depth, columns), ends if for_keys else starts, partial, result
+        operands = pairs, in_tiles(x, t.depth, columns), ends if for_keys else starts, partial, result, lists[for_keys]
         constants = factor, all_heads, kv_heads, width, for_keys, t.tile, t.depth, columns
         sums.append((summed, ceil_div(width, columns), operands, constants))
     tensors = *(in_tiles(x, t.tile, t.part) for x in (q, k, v, dout)), starts, lse, delta
     scratch = [in_tiles(x, t.tile, t.tile) for x in (p, ds)]
 
+    sum_stages = 2 * t.sum_stages - 1 if forest else t.sum_stages  # half of them go to reading the list ahead
     for first_head in range(0, all_heads, rounds.heads):
         heads = min(rounds.heads, all_heads - first_head)
         for near in range(0, rounds.reach, rounds.band):
             numbers = length, window, first_head, heads, near, rounds.band
             _pair_gradients[batch * heads * ceil_div(rounds.band, SHARE), tiles](
-                *tensors, *scratch, *numbers, scale, all_heads, kv_heads, dim, v_dim, softcap, t.tile, t.part, SHARE,
-                num_warps=t.warps, num_stages=t.pair_stages,
+                *tensors, *scratch, lists[False], *numbers, scale, all_heads, kv_heads, dim, v_dim, softcap,
+                t.tile, t.part, SHARE, num_warps=t.warps, num_stages=t.pair_stages,
             )  # fmt: skip
             for summed, blocks, operands, constants in sums:
                 _sum_over_pairs[batch * heads // summed * blocks, tiles](
-                    *operands, *numbers, *constants, num_warps=t.warps, num_stages=t.sum_stages
+                    *operands, *numbers, *constants, num_warps=t.warps, num_stages=sum_stages
                 )
     return dq, dk, dv, delta

@@ -13,11 +13,13 @@ from torch.autograd.function import once_differentiable
 
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import MULTIPROCESSORS, as_rows, ceil_div, dense
+from areno.ops.branches import Tiles
 from areno.ops.delta_rule.gradients import chunk_gradients
 from areno.ops.delta_rule.reference import Options
 from areno.ops.delta_rule.solve import solve_chunks
 from areno.ops.delta_rule.tiling import SOLVE_REGISTERS, USUAL_DOCUMENT, pieces, tiling
 from areno.ops.delta_rule.tokens import FACTORS
+from areno.ops.delta_rule.trees import walk_trees
 from areno.ops.delta_rule.walks import walk_rows
 from areno.ops.heads import in_tiles, tile_width
 from areno.ops.rehearsal import rehearsed
@@ -55,21 +57,24 @@ class Walk(NamedTuple):
 
 
 def forward(
-    ctx: Any, given: Operands, starts: Tensor | None, longest: int | None, options: Options, final: Tensor | None
-) -> tuple[Tensor, Chunks]:
+    ctx: Any, given: Operands, starts: Tensor | None, longest: int | None, options: Options, final: Tensor | None,
+    trees: Tiles | None = None,
+) -> tuple[Tensor, Chunks]:  # fmt: skip
     """o, and the chunks, for the caller to save. The options of the backward pass are left on `ctx`.
 
-    `starts` and `longest` are as in `Documents`.
+    `starts` and `longest` are as in `Documents`. With `trees`, the row has no other borders than theirs.
     """
-    ctx.options, ctx.tiling = options, tiling(given.v)
+    ctx.options, ctx.tiling, ctx.trees = options, tiling(given.v), trees
     ctx.pieces = pieces(given.v, given.k.shape[3], ctx.tiling.chunk)
+    if trees:  # more than one state would cross from a piece to the next
+        ctx.pieces = [range(ctx.pieces[-1].stop)]
     ctx.longest = given.v.shape[1] if starts is None else longest or USUAL_DOCUMENT
     return _solve_and_walk(ctx, given, starts, final)
 
 
 def _kind(ctx: Any, given: Operands, starts: Tensor | None, *_: Any) -> tuple[Any, ...]:
     """When one of these changes, most of the kernels need a new binary."""
-    return given.v.dtype, given.k.shape[2:], given.v.shape[2:], starts is None
+    return given.v.dtype, given.k.shape[2:], given.v.shape[2:], starts is None, ctx.trees is None
 
 
 @rehearsed(_kind)
@@ -126,7 +131,9 @@ def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, piece: range, *walks: 
     v, tiles = walks[0].values, ctx.tiling
     (b, length, h, dv), (key_heads, dk), padded = v.shape, k.shape[2:], chunks.a.shape[1]
     documents = ceil_div(len(piece) * tiles.chunk, ctx.longest)  # at least
-    launch = tiles.narrow_walk if 2 * len(walks) * b * h * documents <= MULTIPROCESSORS else tiles.walk
+    # Trees are few and long. With one tile for all of them, a run launches only binaries that its probe has proved.
+    is_narrow = ctx.trees is not None or 2 * len(walks) * b * h * documents <= MULTIPROCESSORS
+    launch = tiles.narrow_walk if is_narrow else tiles.walk
     keys, values = tile_width(dk), min(tile_width(dv), launch.columns)
     rows = b * h * ceil_div(dv, values)
     segments = max(min(MULTIPROCESSORS // (rows * len(walks)), len(piece) // 4), 1)  # a second wave would only wait
@@ -136,23 +143,32 @@ def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, piece: range, *walks: 
         strides[2 * i : 2 * i + 2] = x.stride(1), out.stride(1)
         x, out = in_tiles(x, tiles.chunk, values), in_tiles(out, tiles.chunk, values)
         tensors[5 * i : 5 * i + 5] = x, first, last, out, None if states is None else in_tiles(states, values, keys)
-    walk_rows[rows, segments, len(walks)](
+    read = (
         *(in_tiles(x, tiles.chunk, keys) for x in (q, k)), *(in_tiles(x, tiles.chunk, tiles.chunk) for x in chunks[:2]),
-        in_tiles(chunks.factors, 1, tiles.chunk), chunks.through, *tensors, length, padded, piece.start, len(piece),
-        q.stride(1), k.stride(1), *strides, h, h // key_heads, dk, dv, keys, values, tiles.chunk,
-        launch.stages, num_warps=launch.warps,
+        in_tiles(chunks.factors, 1, tiles.chunk), chunks.through,
     )  # fmt: skip
+    sizes = q.stride(1), k.stride(1), *strides, h, h // key_heads, dk, dv, keys, values, tiles.chunk, launch.stages
+    grid, trees = (rows, segments, len(walks)), ctx.trees
+    if trees is None:
+        walk_rows[grid](*read, *tensors, length, padded, piece.start, len(piece), *sizes, num_warps=launch.warps)
+        return
+    forks: list[Any] = [v.new_empty(len(trees.ends) * h, dk, dv, dtype=torch.float32) for _ in walks]
+    tensors[6:8], tensors[1:3] = forks[1:] or [None], forks[:1]  # in place of the first and the last state
+    tables, per_tile = (trees.parents, trees.ends, trees.bounds, trees.later), trees.size // tiles.chunk
+    walk_trees[grid](*read, tables, *tensors, length, len(piece), *sizes, per_tile, num_warps=launch.warps)
 
 
 class FusedDeltaRule(torch.autograd.Function):
     """Takes its options, then the `Operands`. Gives o and the last state, which is None unless it is asked for."""
 
     @staticmethod
-    def forward(ctx: Any, starts: Tensor | None, options: Options, return_final: bool, *tensors: Any) -> Any:
+    def forward(
+        ctx: Any, starts: Tensor | None, trees: Tiles | None, options: Options, return_final: bool, *tensors: Any
+    ) -> Any:
         given = Operands(*map(as_rows, tensors[:3]), *map(dense, tensors[3:]))
         b, _, h, dv = given.v.shape
         final = given.v.new_empty(b, h, given.k.shape[3], dv, dtype=torch.float32) if return_final else None
-        o, chunks = forward(ctx, given, starts, None, options, final)
+        o, chunks = forward(ctx, given, starts, None, options, final, trees)
         ctx.save_for_backward(starts, *chunks, *given)
         return o, final
 
@@ -162,15 +178,15 @@ class FusedDeltaRule(torch.autograd.Function):
         starts, *saved = ctx.saved_tensors
         chunks, given = Chunks(*saved[:5]), Operands(*saved[5:])
         into = Operands(*(x.new_empty(x.shape) for x in given[:3]))
-        return None, None, None, *backward(ctx, given, starts, chunks, as_rows(do), dense(d_final), into)
+        return None, None, None, None, *backward(ctx, given, starts, chunks, as_rows(do), dense(d_final), into)
 
 
 def fused_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
-    initial: Tensor | None, seq_idx: Tensor | None, options: Options, return_final: bool,
+    initial: Tensor | None, seq_idx: Tensor | None, options: Options, return_final: bool, trees: Tiles | None = None,
 ) -> tuple[Tensor, Any]:  # fmt: skip
     """Float16 is widened first. The updates and their gradients shrink with beta, which its range cannot follow."""
     wide = (x.float() if x.dtype == torch.float16 else x for x in (q, k, v))
     starts = None if seq_idx is None else Documents.from_seq_idx(seq_idx).starts
-    o, final = FusedDeltaRule.apply(starts, options, return_final, *wide, g, beta, initial)
+    o, final = FusedDeltaRule.apply(starts, trees, options, return_final, *wide, g, beta, initial)
     return o.to(v.dtype), final

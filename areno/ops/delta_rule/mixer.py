@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from areno.ops.attention.documents import Documents
+from areno.ops.attention.documents import Documents, tiles_of
 from areno.ops.backend import dense
 from areno.ops.convolution import kernels as convolution
 from areno.ops.delta_rule import fused, gates
@@ -26,6 +26,7 @@ class FusedMixer(torch.autograd.Function):
     """`projected` follows the `Layout`, and `ba` is [b, l, 2 h].
 
     `taps` is the convolution's weight, [channels, width]. `weight` is the norm's, [dv], the same for every head.
+    Where the documents are trees, the row is one of their tiles' slots.
     """
 
     @staticmethod
@@ -38,11 +39,14 @@ class FusedMixer(torch.autograd.Function):
             seq_idx = starts = projected.new_zeros(projected.shape[:2], dtype=torch.int32)
         else:
             seq_idx, starts = documents.seq_idx, documents.starts
+        if trees := tiles_of(documents):
+            seq_idx, starts = trees.runs, torch.zeros_like(trees.runs)
         longest = documents.longest if documents else projected.shape[1]
         (raw, z), (b, a) = layout.split(projected), ba.chunk(2, 2)
         g, beta = gates.forward(b, a, A_log, dt_bias)
         given = Operands(*layout.heads(convolution.forward(raw, taps, None, seq_idx, silu=True)), g, beta)
-        o, chunks = fused.forward(ctx, given, starts, longest, Options(layout.dk**-0.5, normalize_qk=True), None)
+        options = Options(layout.dk**-0.5, normalize_qk=True)
+        o, chunks = fused.forward(ctx, given, starts, longest, options, None, trees)
         ctx.save_for_backward(projected, ba, taps, A_log, dt_bias, weight, seq_idx, starts, g, beta, o, *chunks)
         ctx.layout, ctx.norm = layout, norm
         return gated_norm.forward(o.flatten(2), z, weight, norm)

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from areno.ops.backend import widen
+from areno.ops.branches import Tiles
 
 CHUNK = 64
 NORM_EPS = 1e-6
@@ -33,9 +34,9 @@ class Options(NamedTuple):
 
 def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
-    initial: Tensor | None, seq_idx: Tensor | None, options: Options,
+    initial: Tensor | None, seq_idx: Tensor | None, options: Options, tiles: Tiles | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """(o, the last state)"""
+    """(o, the last state). With `tiles`, each of which is a chunk, the host has to read where they fork."""
     (b, length, h, dv), dtype = v.shape, v.dtype
     with torch.autocast(v.device.type, enabled=False):
         q, k, v = widen(q), widen(k), widen(v)
@@ -56,11 +57,12 @@ def gated_delta_rule(
         values, reads = solved.split([dv, k.shape[-1]], -1)
 
         state = v.new_zeros(b, h, k.shape[-1], dv) if initial is None else initial.to(v.dtype)
-        states, updates = [], []
-        for value, read, write, kept in zip(values, reads, (until * k).mT, through, strict=True):
-            states.append(state)
-            updates.append(value - read @ state)
-            state = kept * state + write @ updates[-1]
+        states, updates, left = [], [], {-1: state}
+        parents = tiles.parents.tolist() if tiles else range(-1, len(values) - 1)
+        for parent, value, read, write, kept in zip(parents, values, reads, (until * k).mT, through, strict=True):
+            states.append(left[parent])
+            updates.append(value - read @ states[-1])
+            left[len(states) - 1] = state = kept * states[-1] + write @ updates[-1]
         o = since * q @ torch.stack(states) + (q @ k.mT * pairs) @ torch.stack(updates)
     return o.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length].to(dtype), state
 

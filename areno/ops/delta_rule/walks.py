@@ -35,14 +35,14 @@ def _nearest_cut(THROUGH: tl.tensor, target: int, chunks: int, REVERSE: tl.const
 
 
 @triton.jit
-def _segment(THROUGH: tl.tensor, chunks: int, REVERSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def segment(THROUGH: tl.tensor, chunks: int, REVERSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """(begin, own, end): this program walks the steps [begin, end) and writes the results of [own, end).
 
     A segment runs from one cut to the next. It repeats the step of the first, only to learn the state that leaves it.
     """
-    segment, share = tl.program_id(1), tl.cdiv(chunks, tl.num_programs(1))
-    end = _nearest_cut(THROUGH, (segment + 1) * share, chunks, REVERSE) + 1
-    own = tl.where(segment == 0, 0, _nearest_cut(THROUGH, segment * share, chunks, REVERSE) + 1)
+    number, share = tl.program_id(1), tl.cdiv(chunks, tl.num_programs(1))
+    end = _nearest_cut(THROUGH, (number + 1) * share, chunks, REVERSE) + 1
+    own = tl.where(number == 0, 0, _nearest_cut(THROUGH, number * share, chunks, REVERSE) + 1)
     return tl.where(own < end, tl.maximum(own - 1, 0), end), own, end
 
 
@@ -55,7 +55,7 @@ def _factor(
 
 
 @triton.jit
-def _block_of_state(
+def block_of_state(
     sequence: tl.tensor, start: int, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Offsets and mask [VALUES, KEYS] of this program's columns in a caller's state, [b · h, DK, DV]."""
@@ -64,28 +64,15 @@ def _block_of_state(
 
 
 @triton.jit
-def _walk(
+def walk_steps(
     Q: tl.tensor, K: tl.tensor, X: tl.tensor, A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor,
-    FIRST: tl.tensor, LAST: tl.tensor, OUT: tl.tensor, STATES: tl.tensor,
-    length: int, padded: int, earlier: int, chunks: int,
+    OUT: tl.tensor, STATES: tl.tensor, state: tl.tensor, sequence: int, row: int, head: int, start: int,
+    begin: int, own: int, end: int, length: int, padded: int, earlier: int, chunks: int,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
+    GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr, REVERSE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Over `chunks` chunks after the `earlier` ones, from the state FIRST to LAST. STATES gets each step's first.
-
-    Forwards X is V, and OUT gets O, or U if there are STATES. In REVERSE, X is dO and OUT gets dV.
-    """
-    BLOCKS: tl.constexpr = (DV + VALUES - 1) // VALUES
-    sequence, start = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * VALUES
-    row, head = sequence // HEADS, sequence % HEADS
-    THROUGH += sequence.to(tl.int64) * (padded // CHUNK) + earlier
-    begin, own, end = _segment(THROUGH, chunks, REVERSE)
-    in_state, inside = _block_of_state(sequence, start, DK, DV, KEYS, VALUES)
-    state = tl.zeros((VALUES, KEYS), tl.float32)
-    if FIRST is not None:
-        state = tl.load(FIRST + in_state, both(inside, own == 0), 0.0).to(tl.float32)
-
+) -> tl.tensor:  # fmt: skip
+    """The columns of `state` from `start` on, carried over the steps [begin, end). The rest is as in `_walk`."""
     for step in tl.range(begin, end, num_stages=STAGES):
         chunk = chunks - 1 - step if REVERSE else step
         first, through = (earlier + chunk) * CHUNK, tl.load(THROUGH + chunk)
@@ -115,6 +102,36 @@ def _walk(
                 out = dot(narrow(out, k.dtype), tl.trans(p), dot(brought, tl.trans(q)) * read_q)
             state = dot(written, k, state * through)
         store_head(OUT, (row, head, tl.where(step >= own, first, length), start), length, OUT_STRIDE, DV, tl.trans(out))
+    return state
+
+
+@triton.jit
+def _walk(
+    Q: tl.tensor, K: tl.tensor, X: tl.tensor, A: tl.tensor, P: tl.tensor, FACTOR: tl.tensor, THROUGH: tl.tensor,
+    FIRST: tl.tensor, LAST: tl.tensor, OUT: tl.tensor, STATES: tl.tensor,
+    length: int, padded: int, earlier: int, chunks: int,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, KEYS: tl.constexpr,
+    VALUES: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr, REVERSE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Over `chunks` chunks after the `earlier` ones, from the state FIRST to LAST. STATES gets each step's first.
+
+    Forwards X is V, and OUT gets O, or U if there are STATES. In REVERSE, X is dO and OUT gets dV.
+    """
+    BLOCKS: tl.constexpr = (DV + VALUES - 1) // VALUES
+    sequence, start = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * VALUES
+    row, head = sequence // HEADS, sequence % HEADS
+    THROUGH += sequence.to(tl.int64) * (padded // CHUNK) + earlier
+    begin, own, end = segment(THROUGH, chunks, REVERSE)
+    in_state, inside = block_of_state(sequence, start, DK, DV, KEYS, VALUES)
+    state = tl.zeros((VALUES, KEYS), tl.float32)
+    if FIRST is not None:
+        state = tl.load(FIRST + in_state, both(inside, own == 0), 0.0).to(tl.float32)
+    state = walk_steps(
+        Q, K, X, A, P, FACTOR, THROUGH, OUT, STATES, state, sequence, row, head, start,
+        begin, own, end, length, padded, earlier, chunks,
+        Q_STRIDE, K_STRIDE, X_STRIDE, OUT_STRIDE, GROUP, DK, DV, KEYS, VALUES, CHUNK, STAGES, REVERSE,
+    )  # fmt: skip
     if LAST is not None:
         store(LAST + in_state, state, both(inside, (own < end) & (end == chunks)))
 

@@ -1,0 +1,54 @@
+"""y[i] = Σ x[j] over a linked list of tokens j. Forwards a list has one token, and backwards all the copies of one.
+
+A program takes a few lists and a block of channels.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from areno.ops.backend import ceil_div, rows_of
+from areno.ops.device import store
+from areno.ops.launch import Relaunched
+
+LISTS, BLOCK = 16, 256
+
+
+@Relaunched
+@triton.jit(do_not_specialize=["count"])
+def _sum_lists(
+    X: tl.tensor, FIRST: tl.tensor, FOLLOWING: tl.tensor, Y: tl.tensor, count: int,
+    STRIDE: tl.constexpr, WIDTH: tl.constexpr, LISTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    own = tl.program_id(0).to(tl.int64) * LISTS + tl.arange(0, LISTS)
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    token = tl.load(FIRST + own, own < count, -1)
+    total = tl.zeros((LISTS, BLOCK), tl.float32)
+    while tl.max(token) >= 0:
+        row = token.to(tl.int64)[:, None]
+        total += tl.load(X + row * STRIDE + channel, (row >= 0) & (channel < WIDTH), 0.0).to(tl.float32)
+        token = tl.full((LISTS,), -1, tl.int32) if FOLLOWING is None else tl.load(FOLLOWING + token, token >= 0, -1)
+    store(Y + own[:, None] * WIDTH + channel, total, (own[:, None] < count) & (channel < WIDTH))
+
+
+def _sums(x: Tensor, first: Tensor, following: Tensor | None) -> Tensor:
+    x, y = rows_of(x), x.new_empty(1, len(first), x.shape[2])
+    grid = ceil_div(len(first), LISTS), ceil_div(x.shape[1], BLOCK)
+    _sum_lists[grid](x, first, following, y, len(first), x.stride(0), x.shape[1], LISTS, BLOCK)
+    return y
+
+
+class Pick(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, picks: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        sources, *ctx.copies = picks
+        return _sums(x, sources, None)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return _sums(dy, *ctx.copies), None
