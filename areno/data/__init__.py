@@ -8,8 +8,9 @@ outcomes      the rows that a method trains on
 cache, store  those rows on disk
 preparation   the train and eval data sets (dataset, summary)
 prompting     the template and the stop tokens that the result is saved with
+prefixes      what a step's sequences have in common
 packing       a step's rows in micro-batches
-batch         those as tensors; the only module that imports torch
+batch         those as tensors (shared_batch, with common prefixes once); only these two import torch
 """
 
 from areno.data.dataset import Dataset

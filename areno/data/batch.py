@@ -29,7 +29,7 @@ class Batch:
     """int64 [N]: which side each belongs to, counted through the rows in order. See `Row.sides`."""
     side_count: int
     token_count: int
-    """Tokens without padding."""
+    """Tokens without padding. One that several sequences share counts once."""
     target_count: int
     """N without padding."""
 
@@ -63,8 +63,7 @@ def collate(
     shape = (1, max(total, length)) if packing else (len(sequences), max(longest, length))
     starts = lengths.cumsum() - lengths if packing else np.arange(len(sequences)) * shape[1]
     if packing:
-        # The padding forms documents of its own, none longer than a real one: learned positions have an end.
-        sizes = np.concatenate([lengths, np.diff([*range(total, shape[1], longest), shape[1]])])[None].astype(np.int64)
+        sizes = np.concatenate([lengths, padding_lengths(total, length, longest)])[None]
     else:
         sizes = np.full((shape[0], 1), shape[1])
     documents = _documents(sizes)
@@ -80,18 +79,31 @@ def collate(
         model_inputs["attention_mask"] = torch.from_numpy((np.arange(shape[1]) < lengths[:, None]).astype(np.int64))
 
     flat = np.concatenate([start + np.flatnonzero(s.trained[1:]) for start, s in zip(starts, sequences, strict=True)])
+    return with_targets(rows, model_inputs, documents, flat, ids[flat + 1], target_count, total)
+
+
+def padding_lengths(total: int, length: int, longest: int) -> NDArray[np.int64]:
+    """A packed row's padding forms documents of its own, none longer than a real one: learned positions have an end."""
+    return np.diff([*range(total, length, longest), max(total, length)]).astype(np.int64)
+
+
+def with_targets(
+    rows: Sequence[Row], model_inputs: dict[str, Tensor], documents: Documents,
+    predictors: NDArray[np.int64], targets: NDArray[np.integer], target_count: int, token_count: int,
+) -> Batch:  # fmt: skip
+    """The batch, once its tokens are laid out. The targets are padded up to `target_count`."""
     side_counts = [count for row in rows for count in row.side_target_counts]
     owners = np.repeat(np.arange(len(side_counts)), side_counts)
-    padding = (0, max(0, target_count - len(flat)))
+    padding = (0, max(0, target_count - len(targets)))
     return Batch(
         model_inputs=model_inputs,
         documents=documents,
-        predictors=torch.from_numpy(np.pad(flat, padding)),
-        targets=torch.from_numpy(np.pad(ids[flat + 1], padding, constant_values=IGNORED)),
+        predictors=torch.from_numpy(np.pad(predictors, padding)),
+        targets=torch.from_numpy(np.pad(targets.astype(np.int64), padding, constant_values=IGNORED)),
         owners=torch.from_numpy(np.pad(owners, padding)),
         side_count=len(side_counts),
-        token_count=total,
-        target_count=len(flat),
+        token_count=token_count,
+        target_count=len(targets),
     )
 
 

@@ -18,10 +18,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from areno import ops
+from areno.data import Row, TokenSequence
+from areno.data.prefixes import Sharing
+from areno.data.shared_batch import collate_shared
 from areno.ops import backend, decoding, experts, rehearsal
 from areno.ops.attention import Documents, causal_attention
 from areno.ops.card import Card
 from areno.ops.decoding.cache import Cache, Place
+from areno.ops.delta_rule.branches import delta_rule_along_branches
 from areno.ops.experts.four_bit import to_nf4
 from areno.ops.frozen import fp8_kernels, nf4_kernels
 from areno.ops.frozen.dense import Dense
@@ -29,6 +33,7 @@ from areno.ops.logprobs.divergence import Predictions, linear_divergence
 from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_mlp
 from areno.ops.lora.gate_kernels import gate_backward
 from areno.ops.norm import closing_norm
+from areno.ops.picks import pick
 from areno.ops.rotary import HeadNorm, split_and_rope
 from areno.ops.update import Rule, State, update
 
@@ -111,6 +116,17 @@ def products(dtype):
         both_ways(ops.ssd(x, dt, A, B, B, D=A, dt_bias=A, dt_softplus=True, seq_idx=DOCUMENTS.seq_idx))
 
 
+def branches(dtype, heads=(128, 256)):
+    """The forms that those kernels take for shared prefixes. Attention has one backward pass for each of `heads`."""
+    ids = torch.arange(8, dtype=torch.int32).numpy()
+    documents = collate_shared([Row((TokenSequence(ids, ids > 0),))], Sharing(1, reach=3)).documents
+    tiles, tensor = documents.branches.tiles, partial(draw, dtype=dtype)
+    for dim in heads:
+        both_ways(causal_attention(*(tensor(1, 8, 2, dim) for _ in "qkv"), documents, scale=0.1))
+    x, g = pick(tensor(1, 8, 256), tiles.spread).view(1, -1, 2, 128), draw(1, 64, 2, dtype=torch.float32)
+    both_ways(delta_rule_along_branches(x, x, x, g, g, tiles))
+
+
 def others(dtype):
     tensor = partial(draw, dtype=dtype)
     both_ways(ops.gelu(ops.gelu_tanh_and_mul(tensor(8, 2048))))
@@ -160,7 +176,7 @@ def main():
         vars(module).update({name: value for name, value in stand_ins.items() if hasattr(module, name)})
     for argument in sys.argv[2:]:
         group, dtype = argument.split(":")
-        {"products": products, "others": others, "fp8": fp8}[group](getattr(torch, dtype))
+        {"products": products, "branches": branches, "others": others, "fp8": fp8}[group](getattr(torch, dtype))
 
 
 if __name__ == "__main__":

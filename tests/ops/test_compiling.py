@@ -24,7 +24,7 @@ def compiled(capability, groups):
 @pytest.mark.parametrize(
     ("capability", "kilobytes", "groups"),
     [
-        pytest.param(86, 99, "products:bfloat16 products:float32", id="RTX 3090"),
+        pytest.param(86, 99, "products:bfloat16 products:float32 branches:bfloat16", id="RTX 3090"),
         pytest.param(89, 99, "fp8:bfloat16 others:bfloat16", id="RTX 4090"),
         pytest.param(90, 227, "products:bfloat16 fp8:bfloat16", id="H100"),
         pytest.param(120, 99, "products:bfloat16 fp8:bfloat16", id="RTX 5090"),
