@@ -38,7 +38,7 @@ def packing_leak(model: Any) -> str | None:
             outputs, shares = _run_packed(model, ids[:, :TOKENS])
         except (ValueError, TypeError) as error:
             return f"the model does not take packed rows ({error})"
-        if torch.stack(shares).gt(_rounding_share(root)).any():
+        if torch.stack(shares).gt(rounding_share(root)).any():
             return "some of its layers carry information from one packed document into the next"
         gaps = _run_alone(model, ids[:, START:], outputs)
     tolerance = tolerance_for(root) / 5  # the probe's is wider, as it compares two implementations and their gradients
@@ -48,7 +48,7 @@ def packing_leak(model: Any) -> str | None:
     return None
 
 
-def _rounding_share(root: Any) -> float:
+def rounding_share(root: Any) -> float:
     """The share of a gradient that rounding may leave in earlier documents. It is the same for every dtype.
 
     Attention and convolutions leave none. The backward pass of a scan cancels two float32 sums at a border, and then

@@ -52,10 +52,10 @@ def precision(model: nn.Module) -> torch.dtype:
     return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), torch.float32)
 
 
-def tolerance_for(model: nn.Module) -> float:
+def tolerance_for(model: nn.Module, *computed_in: torch.dtype) -> float:
     """The relative error that rounding alone can cause, TF32's included. A wrong formula is off by far more."""
     by_dtype = {torch.float8_e4m3fn: 0.3, torch.bfloat16: 0.1, torch.float16: 0.02}
-    return max(by_dtype.get(parameter.dtype, 5e-3) for parameter in model.parameters())
+    return max(by_dtype.get(dtype, 5e-3) for dtype in {*computed_in, *(weight.dtype for weight in model.parameters())})
 
 
 def some_tokens(model: Any, count: int) -> Tensor:

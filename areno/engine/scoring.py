@@ -15,6 +15,7 @@ from areno.ops.attention.documents import Documents
 from areno.ops.backend import widen
 from areno.ops.logprobs.divergence import Predictions
 from areno.ops.logprobs.reference import IGNORED, Kind
+from areno.ops.picks import pick
 
 
 class Teacher(NamedTuple):
@@ -93,7 +94,17 @@ def _inputs(model: Any, inputs: Mapping[str, Any], documents: Documents) -> Mapp
     root = unwrapped(model)
     plugin = plugin_for(root.config)
     is_fused = plugin and role_of(root.get_submodule(plugin.head.backbone))
-    return {**inputs, "documents": documents} if is_fused else inputs
+    return {**inputs, "documents": _with_last_layer(root, documents)} if is_fused else inputs
+
+
+def _with_last_layer(root: Any, documents: Documents) -> Documents:
+    """In a batch of trees it may leave the unread tokens unfinished, unless a router's loss counts them."""
+    if not (branches := documents.branches):
+        return documents
+    layers = getattr(root.get_decoder(), "layers", None)
+    if not layers or getattr(root.config.get_text_config(), "output_router_logits", False):
+        return documents
+    return documents._replace(branches=branches._replace(reads=branches.reads._replace(last_layer=layers[-1])))
 
 
 def _forward(model: Any, inputs: Mapping[str, Any], documents: Documents, predictors: Tensor) -> tuple[Any, Tensor]:
@@ -102,9 +113,16 @@ def _forward(model: Any, inputs: Mapping[str, Any], documents: Documents, predic
     with rope_by_document(root.get_decoder(), inputs, documents):  # also where the backbone is not fused
         if isinstance(head := role_of(root), Head):
             outputs = head.run_backbone(root, inputs)
-            return outputs, outputs.last_hidden_state.flatten(0, 1).index_select(0, predictors)
+            return outputs, _at_predictors(outputs.last_hidden_state, documents, predictors)
         outputs = model(**inputs, use_cache=False)
-        return outputs, outputs.logits.flatten(0, 1).index_select(0, predictors)
+        return outputs, _at_predictors(outputs.logits, documents, predictors)
+
+
+def _at_predictors(x: Tensor, documents: Documents, predictors: Tensor) -> Tensor:
+    """In a tree one token may predict several, whose gradients have to be added in a fixed order."""
+    if documents.branches:
+        return pick(x, documents.branches.reads.predictors)[0]
+    return x.flatten(0, 1).index_select(0, predictors)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from areno.layers.attention.scaled_rope import rope_by_document
+from areno.layers.attention.scaled_rope import longest_with_one_rope, rope_by_document
 from areno.layers.role import Role, has_cache, role_of, stock
 from areno.ops.attention.documents import Documents
 
@@ -64,6 +64,10 @@ class Backbone(Role):
             return _run(module, kwargs, documents)
         kwargs.update(use_cache=False, documents=documents, attention_mask=self.mask(inputs))
         return _run(module, kwargs, documents)
+
+    def longest_shared(self, module: Any) -> float:
+        """transformers' masks know no branches, and a prefix cannot rotate for two lengths at once."""
+        return 0 if self.needs_masks else longest_with_one_rope(module.config.get_text_config())
 
     def mask(self, inputs: Tensor) -> Any:
         """transformers builds no mask when it is given a 4-D one. This one is empty: to use it would be an error."""

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from areno.layers import mlp
 from areno.layers.norm import add_and_norm
+from areno.layers.reads import where_read
 from areno.layers.role import Role, has_cache, role_of, stock
 from areno.ops import stash
 
@@ -40,11 +41,14 @@ class PreNormDecoder(Role):
             normed, stream = add_and_norm(second, mixed, stream)
             return stream + block(normed)
 
-        # A router's balancing loss needs all the tokens at once, so only a dense MLP is split.
-        is_split = stream.shape[:-1].numel() > mlp.TILE_TOKENS and isinstance(role_of(block), mlp.MLP)
-        if is_split and (layer := stash.current()):
-            return _recomputed_in_tiles(feed_forward, mixed, stream, is_needed=not layer.is_recomputing)
-        return feed_forward(mixed, stream)
+        def finish(mixed: Tensor, stream: Tensor) -> Tensor:
+            # A router's balancing loss needs all the tokens at once, so only a dense MLP is split.
+            is_split = stream.shape[:-1].numel() > mlp.TILE_TOKENS and isinstance(role_of(block), mlp.MLP)
+            if is_split and (layer := stash.current()):
+                return _recomputed_in_tiles(feed_forward, mixed, stream, is_needed=not layer.is_recomputing)
+            return feed_forward(mixed, stream)
+
+        return where_read(module, kwargs.get("documents"), finish, mixed, stream)
 
 
 def _recomputed_in_tiles(end: Callable[..., Tensor], mixed: Tensor, stream: Tensor, *, is_needed: bool) -> Tensor:

@@ -38,6 +38,14 @@ class Role:
     def prepare(self, module: Any) -> None:
         """Rearranges the module's memory, if that helps. Names and values stay."""
 
+    def longest_shared(self, module: Any) -> float:
+        """The longest sequence that may share a prefix, so that the keyword `documents` describes trees."""
+        return math.inf
+
+    def reach(self, module: Any) -> int | None:
+        """If it takes trees as `Tiles`: how many tokens before a branch it needs there."""
+        return None
+
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         """Takes and gives what the module's own forward does. Calls `stock(module)` for what it cannot honour."""
         raise NotImplementedError

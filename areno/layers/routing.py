@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from areno.ops.attention.documents import Documents
@@ -33,6 +34,8 @@ def router_loss(
         probabilities = probabilities + layer
         choices.scatter_add_(1, layer.topk(chosen).indices, torch.ones_like(choices))
 
+    if documents is not None and documents.branches:
+        return _over_branches(probabilities, choices, documents, len(router_logits))
     mask = inputs.get("attention_mask")
     real = torch.ones_like(choices[:, :1]) if mask is None else mask.reshape(-1, 1).float()
     if documents is None or trained is None:
@@ -50,3 +53,17 @@ def router_loss(
     frequencies = over_document(choices * real) / decisions
     shares = over_document(weights) / weights.sum().clamp(min=1)
     return choices.shape[1] * (shares * frequencies * real / decisions * probabilities).sum()
+
+
+def _over_branches(probabilities: Tensor, choices: Tensor, documents: Documents, layers: int) -> Tensor:
+    """The same for each sequence of a row of trees. A shared token counts in all the sequences that hold it.
+
+    A sequence goes by its last token. Token j belongs to those that end from j up to `ends[j]`, so running sums serve.
+    """
+    assert documents.branches
+    ends, targets = documents.ends[0].long(), documents.branches.target_counts
+    changes = F.pad(choices, (0, 0, 0, 1)).index_add_(0, ends, -choices)[:-1]  # whole numbers, as above
+    decisions = (documents.branches.positions[0] + 1.0) * layers
+    weighted = changes.T.cumsum(1) * (targets / targets.sum().clamp(min=1) / decisions**2)
+    before = F.pad(weighted.cumsum(1), (1, 0))
+    return choices.shape[1] * ((before[:, ends] - before[:, :-1]).T * probabilities).sum()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from areno.layers.backbone import by_name
 from areno.layers.linear import frozen_projection
 from areno.layers.norm import add_and_norm, norm_and_add
+from areno.layers.reads import where_read
 from areno.layers.role import Role, has_cache, stock
 from areno.ops.backend import compute_dtype
 from areno.ops.lora import lora_linear
@@ -31,19 +32,24 @@ class SandwichDecoder(Role):
         normed, stream = add_and_norm(module.input_layernorm, kwargs.pop("hidden_states"))
         embedding = kwargs.pop("per_layer_input", None)
         attended, _ = module.self_attn(hidden_states=normed, **kwargs)
-        stream = norm_and_add(module.post_attention_layernorm, attended, stream)
+        inputs = (attended, stream) if embedding is None else (attended, stream, embedding)
+        return where_read(module, kwargs.get("documents"), partial(_after_attention, module), *inputs)
 
-        normed, stream = add_and_norm(module.pre_feedforward_layernorm, stream)
-        branch, closing = module.mlp(normed), module.post_feedforward_layernorm
-        if getattr(module, "enable_moe_block", False):
-            branch = norm_and_add(module.post_feedforward_layernorm_1, branch, _experts(module, stream))
 
-        if embedding is not None:
-            stream = norm_and_add(closing, branch, stream)
-            gated = module.act_fn(module.per_layer_input_gate(stream)) * embedding
-            branch = _widened(gated, module.per_layer_projection)
-            closing = module.post_per_layer_input_norm
-        return norm_and_add(closing, branch, stream, getattr(module, "layer_scalar", None))
+def _after_attention(module: Any, attended: Tensor, stream: Tensor, embedding: Tensor | None = None) -> Tensor:
+    stream = norm_and_add(module.post_attention_layernorm, attended, stream)
+
+    normed, stream = add_and_norm(module.pre_feedforward_layernorm, stream)
+    branch, closing = module.mlp(normed), module.post_feedforward_layernorm
+    if getattr(module, "enable_moe_block", False):
+        branch = norm_and_add(module.post_feedforward_layernorm_1, branch, _experts(module, stream))
+
+    if embedding is not None:
+        stream = norm_and_add(closing, branch, stream)
+        gated = module.act_fn(module.per_layer_input_gate(stream)) * embedding
+        branch = _widened(gated, module.per_layer_projection)
+        closing = module.post_per_layer_input_norm
+    return norm_and_add(closing, branch, stream, getattr(module, "layer_scalar", None))
 
 
 def _widened(x: Tensor, layer: nn.Module) -> Tensor:

@@ -42,6 +42,10 @@ class IndexedAttention(RotaryAttention):
             return stock(module)(*args, **kwargs)
         return super().forward(module, *args, **kwargs)
 
+    def longest_shared(self, module: Any) -> float:
+        """The indexer's blocks are runs of neighbouring tokens, which a fork would break."""
+        return _longest_plain(module.indexer)
+
     def function(self, module: Any, hidden: Tensor, tables: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
         documents, length = kwargs["documents"], hidden.shape[1]
         longest = length if documents is None else min(length, documents.longest or length)

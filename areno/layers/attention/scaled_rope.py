@@ -6,6 +6,7 @@ document's length, and the module's own forward turns them into tables.
 """
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -38,13 +39,18 @@ def rope_by_document(stack: Any, inputs: Mapping[str, Any], documents: Documents
 
 def rope_changes_by(config: Any, length: int) -> bool:
     """Whether a sequence of this length has other frequencies than a short one."""
-    settings = getattr(config, "rope_parameters", None) or {}
+    return length > longest_with_one_rope(config)
+
+
+def longest_with_one_rope(config: Any) -> float:
+    """The length up to which all sequences have the same frequencies."""
+    settings, limits = getattr(config, "rope_parameters", None) or {}, [math.inf]
     for own in [settings, *(of_type for of_type in settings.values() if isinstance(of_type, dict))]:
-        if own.get("rope_type") == "longrope" and length > own["original_max_position_embeddings"]:
-            return True
-        if own.get("rope_type") == "dynamic" and length > config.max_position_embeddings:
-            return True
-    return False
+        if own.get("rope_type") == "longrope":
+            limits.append(own["original_max_position_embeddings"])
+        if own.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(limits)
 
 
 def _depends_on_length(rotary: Any) -> bool:

@@ -11,13 +11,18 @@ from areno.layers.backbone import by_name
 from areno.layers.linear import join, project
 from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock, too_wide
 from areno.ops import decoding
-from areno.ops.attention.documents import Documents
+from areno.ops.attention.documents import Documents, tiles_of
 from areno.ops.backend import use_triton_products, widen
 from areno.ops.convolution import causal_conv1d
 from areno.ops.delta_rule import LARGEST_HEAD, gated_delta_rule
+from areno.ops.delta_rule.branches import delta_rule_along_branches
 from areno.ops.delta_rule.layout import Layout
 from areno.ops.gated_norm import apply_gated_norm
 from areno.ops.gated_norm.reference import GATES, Norm
+from areno.ops.picks import pick
+
+SHUT = -80.0
+"""As b and a, it makes a token leave the state as it is."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,9 @@ class GatedDeltaNet(Role):
     def caveat(self, module: Any) -> str | None:
         return too_wide(max(module.head_k_dim, module.head_v_dim), LARGEST_HEAD)
 
+    def reach(self, module: Any) -> int:
+        return module.conv1d.weight.shape[2] - 1
+
     def prepare(self, module: Any) -> None:
         for names in (self.qkvz, self.ba):
             join(*[getattr(module, name) for name in names])
@@ -69,6 +77,9 @@ class GatedDeltaNet(Role):
             ba = _regrouped(ba, [group, group])
         if continuation := kwargs.get("continuation"):
             return project(_continue(module, projected, ba, layout, continuation), module.out_proj)
+        if tiles := tiles_of(documents):
+            projected, ba = pick(projected, tiles.spread), pick(ba, tiles.spread).where(tiles.own, SHUT)
+            return project(pick(_mix(module, projected, ba, layout, documents), tiles.collected), module.out_proj)
         return project(_mix(module, projected, ba, layout, documents), module.out_proj)
 
 
@@ -93,9 +104,14 @@ def _mix(module: Any, projected: Tensor, ba: Tensor, layout: Layout, documents: 
 
     (qkv, z), (b, a) = layout.split(projected), ba.chunk(2, 2)
     seq_idx = None if documents is None else documents.seq_idx
+    if tiles := tiles_of(documents):
+        seq_idx = tiles.runs
     g = -widen(module.A_log).exp() * F.softplus(widen(a) + module.dt_bias)
     q, k, v = layout.heads(causal_conv1d(qkv, taps, seq_idx=seq_idx))
-    o = gated_delta_rule(q, k, v, g, widen(b).sigmoid(), normalize_qk=True, seq_idx=seq_idx)
+    if tiles:
+        o = delta_rule_along_branches(q, k, v, g, widen(b).sigmoid(), tiles)
+    else:
+        o = gated_delta_rule(q, k, v, g, widen(b).sigmoid(), normalize_qk=True, seq_idx=seq_idx)
     return _gated(module, o, z, norm)
 
 

@@ -11,11 +11,15 @@ from areno.layers.linear import project
 from areno.layers.mlp import activation_name
 from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock
 from areno.ops import decoding
+from areno.ops.attention.documents import tiles_of
 from areno.ops.backend import use_triton_products
+from areno.ops.branches import Tiles
 from areno.ops.convolution import causal_conv1d
 from areno.ops.gated_norm import Norm, gated_rms_norm
+from areno.ops.picks import pick
 from areno.ops.state_space import ssd
 from areno.ops.state_space.arguments import MAX_STATE_SIZE, Steps
+from areno.ops.state_space.branches import ssd_along_branches
 
 MIXER_TARGETS = ("in_proj", "out_proj")
 
@@ -40,6 +44,9 @@ class Mamba2Mixer(Role):
             return f"its state size of {module.ssm_state_size} is over {MAX_STATE_SIZE}"
         return "its convolution is offloaded" if has_foreign_forward(module.conv1d) else None
 
+    def reach(self, module: Any) -> int:
+        return module.conv1d.weight.shape[2] - 1
+
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         kwargs = by_name(module, args, kwargs) if len(args) > 1 else kwargs
         hidden = args[0] if len(args) == 1 else kwargs.pop("hidden_states")
@@ -54,8 +61,12 @@ class Mamba2Mixer(Role):
         projected = project(hidden * module.ssm_in_multiplier if self.multipliers else hidden, module.in_proj)
         if self.multipliers:
             projected = projected * module.mup_vector.to(projected.dtype)
-        continuation = kwargs.get("continuation")
-        mixed = _continue(module, projected, continuation) if continuation else _mix(module, projected, mask, seq_idx)
+        if continuation := kwargs.get("continuation"):
+            mixed = _continue(module, projected, continuation)
+        elif tiles := tiles_of(documents):
+            mixed = _mix_branches(module, projected, tiles)
+        else:
+            mixed = _mix(module, projected, mask, seq_idx)
         return project(mixed.to(hidden.dtype), module.out_proj)
 
 
@@ -113,6 +124,18 @@ def _gated(module: Any, y: Tensor, gate: Tensor, norm: Norm | None) -> Tensor:
         return module.norm(y, gate)
     weight = getattr(module.norm, "weight", None)
     return gated_rms_norm(y, gate, weight, norm.eps, group_size=norm.group_size, norm_before_gate=norm.before_gate)
+
+
+def _mix_branches(module: Any, projected: Tensor, tiles: Tiles) -> Tensor:
+    """`_mix` where the documents are trees."""
+    gate, xBC, dt = _split_projection(module, projected)
+    xBC = causal_conv1d(pick(xBC, tiles.spread), module.conv1d.weight[:, 0], module.conv1d.bias, seq_idx=tiles.runs)
+    x, B, C = _split_heads(module, xBC)
+    y = ssd_along_branches(
+        x, pick(dt, tiles.spread), -module.A_log.float().exp(), B, C, tiles,
+        D=module.D, dt_bias=module.dt_bias, dt_limit=module.time_step_limit,
+    )  # fmt: skip
+    return _gated(module, pick(y.flatten(2), tiles.collected), gate, _norm_options(module))
 
 
 def _norm_options(mixer: Any) -> Norm | None:

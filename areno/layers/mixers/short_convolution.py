@@ -8,7 +8,9 @@ from torch import Tensor
 from areno.layers.linear import project
 from areno.layers.role import Role, has_cache, has_foreign_forward, stock
 from areno.ops import decoding
+from areno.ops.attention.documents import tiles_of
 from areno.ops.convolution import causal_conv1d
+from areno.ops.picks import pick
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,9 @@ class ShortConvolution(Role):
 
     def objection(self, module: Any) -> str | None:
         return "its convolution is offloaded" if has_foreign_forward(module.conv) else None
+
+    def reach(self, module: Any) -> int:
+        return module.conv.weight.shape[2] - 1
 
     def forward(self, module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or has_cache(kwargs):
@@ -31,6 +36,11 @@ class ShortConvolution(Role):
         taps = module.conv.weight[:, 0]
         if continuation := kwargs.get("continuation"):
             mixed = decoding.convolve(b * x, taps, module.conv.bias, continuation, silu=False)
+        elif tiles := tiles_of(documents):
+            slots = causal_conv1d(
+                pick(b * x, tiles.spread), taps, module.conv.bias, seq_idx=tiles.runs, activation=None
+            )
+            mixed = pick(slots, tiles.collected)
         else:
             mixed = causal_conv1d(b * x, taps, module.conv.bias, seq_idx=seq_idx, activation=None)
         return project(c * mixed, module.out_proj)

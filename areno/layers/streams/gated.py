@@ -11,10 +11,12 @@ from torch import Tensor
 from areno.layers.backbone import by_name
 from areno.layers.linear import project
 from areno.layers.norm import RMSNorm, epsilon
+from areno.layers.reads import where_read
 from areno.layers.role import Role, has_foreign_forward, stock
-from areno.ops.attention.documents import Documents
+from areno.ops.attention.documents import Documents, tiles_of
 from areno.ops.convolution import causal_conv1d
 from areno.ops.norm import rms_norm
+from areno.ops.picks import pick
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,12 @@ class GatedStreamsDecoder(Role):
             mixed = module.linear_attn(read, **{**kwargs, "attention_mask": padding})
         else:
             mixed, _ = module.self_attn(read, **kwargs)
-        read, streams, gates = module.mlp_hyper_connection(_written(streams, mixed, gates))
-        return _written(streams, module.mlp(read), gates)
+
+        def finish(streams: Tensor) -> Tensor:
+            read, streams, gates = module.mlp_hyper_connection(streams)
+            return _written(streams, module.mlp(read), gates)
+
+        return where_read(module, kwargs["documents"], finish, _written(streams, mixed, gates))
 
 
 def _written(streams: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
@@ -75,6 +81,9 @@ class NGramMemory(Role):
     def longest_continued(self, module: Any) -> float:
         return 0
 
+    def reach(self, module: Any) -> int:
+        return max((module.conv1d.weight.shape[2] - 1) * module.conv1d.dilation[0], module.ple_embedding.context_len)
+
     def forward(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
         documents = kwargs.pop("documents", None)
         if documents is None:
@@ -85,24 +94,32 @@ class NGramMemory(Role):
         match = (query * key).unflatten(-1, (module.hc_count, -1)).sum(-1, keepdim=True) / math.sqrt(module.hidden_size)
         gates = torch.sigmoid(match.sign() * match.abs().clamp(min=1e-6).sqrt())
         recalled = (gates * project(embedded, module.value_proj).unsqueeze(-2)).flatten(-2)
-        return recalled + _dilated_convolution(module.conv1d, module.norm_conv(recalled), documents)
+        normed = module.norm_conv(recalled)
+        if tiles := tiles_of(documents):
+            mixed = _dilated_convolution(module.conv1d, pick(normed, tiles.spread), tiles.runs)
+            return recalled + pick(mixed, tiles.collected)
+        return recalled + _dilated_convolution(module.conv1d, normed, documents.seq_idx)
 
 
 def _embed_ngrams(embedding: Any, ids: Tensor, documents: Documents) -> Tensor:
     """Each token's n-gram becomes a row of its own. What lies before its document reads as end of text."""
-    places = torch.arange(ids.shape[1], device=ids.device)[:, None] - embedding.context_len
-    places = places + torch.arange(embedding.ngram_size, device=ids.device)
-    ngrams = ids[:, places.clamp(min=0)].masked_fill(places < documents.starts[..., None], embedding.eos_token_id)
+    back = torch.arange(embedding.ngram_size, device=ids.device) - embedding.context_len
+    places = torch.arange(ids.shape[1], device=ids.device)[:, None] + back
+    outside = places < documents.starts[..., None]
+    if documents.branches and (tiles := documents.branches.tiles):
+        places = tiles.spread.sources[tiles.collected.sources[:, None] + back]
+        outside = documents.branches.positions[..., None] + back < 0
+    ngrams = ids[:, places.clamp(min=0)].masked_fill(outside, embedding.eos_token_id)
     return embedding(ngrams.flatten(0, 1), None)[:, -1].unflatten(0, ids.shape)
 
 
-def _dilated_convolution(convolution: Any, x: Tensor, documents: Documents) -> Tensor:
+def _dilated_convolution(convolution: Any, x: Tensor, seq_idx: Tensor) -> Tensor:
     """With a dilation of d it is a plain convolution over every d-th token, so each such sequence becomes a row."""
     (batch, length, _), (dilation,) = x.shape, convolution.dilation
 
     def in_rows(x: Tensor) -> Tensor:
         return F.pad(x, (0, 0, 0, -length % dilation)).unflatten(1, (-1, dilation)).transpose(1, 2).flatten(0, 1)
 
-    seq_idx = in_rows(documents.seq_idx[..., None])[..., 0]
+    seq_idx = in_rows(seq_idx[..., None])[..., 0]
     y = causal_conv1d(in_rows(x), convolution.weight[:, 0], convolution.bias, seq_idx=seq_idx)
     return y.unflatten(0, (batch, dilation)).transpose(1, 2).flatten(1, 2)[:, :length]
