@@ -110,6 +110,13 @@ FSDP_TAKES_INTEGERS = torch.__version__ >= "2.13"
 """FSDP2 was made for parameters of floats. This is the oldest version on which others have been tested."""
 
 
+def abandon_pass(sharded: Any) -> None:
+    """Makes FSDP ready for the next pass after one has raised. Older versions cannot."""
+    if not hasattr(sharded, "reset_iter_state"):
+        raise RuntimeError(f"FSDP cannot go on after an error in torch {torch.__version__}")
+    sharded.reset_iter_state()
+
+
 def ddp_without_buffers() -> dict[str, Any]:
     """The option that keeps DDP from broadcasting buffers in each pass. Later versions have renamed it."""
     renamed = "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters

@@ -75,6 +75,7 @@ REFUSED = [
     {"train.optimizer": "muon", "train.parallel": "fsdp"},
     {"model.quantize": "fp8", "lora.dora": True},
     {"method": "distill", "model.added_tokens": "<new>"},
+    *({"engine.share_prefixes": True, key: False} for key in ("engine.patch", "data.packing")),
     {"lora.experts": True, "lora.dora": True},
     {"lora.experts": True, "lora.dropout": 0.1},
     *({"lora.experts": True, "model.name": name} for name in ("llama", "qwen3")),
@@ -125,6 +126,8 @@ TIED = PLAIN | {"model.name": "qwen3", "model.added_tokens": "<new>"}
 CASES = list(covering_cases(int(os.environ.get("ARENO_TEST_SEED", 2))))
 # Whether a head is tied decides how its rows are trained, so these go beyond pairs.
 CASES += [TIED | {"lora.targets": targets} for targets in ("lm_head", "embed_tokens", "lm_head,embed_tokens")]
+# These rows are too short for `auto` to share their prefixes.
+CASES += list(filter(is_allowed, (case | {"engine.share_prefixes": True} for case in CASES)))[:2]
 
 
 def overrides(case):
@@ -139,7 +142,7 @@ def overrides(case):
 
 def name_of(case):
     return " ".join(
-        f"{key.rpartition('.')[2]}={case[key]}" for key in SWITCHES if case.get(key, PLAIN[key]) != PLAIN[key]
+        f"{key.rpartition('.')[2]}={value}" for key, value in (PLAIN | case).items() if value != PLAIN.get(key)
     )
 
 

@@ -54,7 +54,8 @@ def check(
     if dump:
         print(f"Wrote {dump_rows(data, dump):,} rows to {dump}.\n")
     steps = checked.train.total_steps(len(data.train))
-    _section(f"Run: {steps:,} steps of {checked.train.batch_size} rows", list(_describe_run(checked, data, tokenizer)))
+    lines = [_describe_sharing(checked, data), *_describe_run(checked, data, tokenizer)]
+    _section(f"Run: {steps:,} steps of {checked.train.batch_size} rows", lines)
 
 
 def _protect_inputs(dump: Path, source: str, recipe: "Recipe") -> None:
@@ -77,6 +78,25 @@ def _show_rows(data: "Prepared", tokenizer: Any, count: int, form: "RowForm") ->
                 part = f", sequence {number} of {len(side)}" if len(side) > 1 else ""
                 _print(printable(f"{nearby(row.where)}{title}{part}: {len(sequence):,} tokens{legend}"), "bold")
                 _print(highlighted(sequence, tokenizer) + "\n")
+
+
+def _describe_sharing(recipe: "Recipe", data: "Prepared") -> str:
+    """Whether the model can share, and what its scans would take back of the saving, only a run finds out."""
+    from areno.data.prefixes import Sharing
+    from areno.trainer.schedule import Schedule
+    from areno.trainer.sharing import ruled_out
+    from areno.trainer.sharing.saving import LEAST_SAVING, saving, shortest_prefix
+
+    obstacle, shortest = ruled_out(recipe, data.has_images), shortest_prefix(recipe)
+    if data.has_images:
+        return f"no prefixes are shared: {obstacle}"
+    share = saving(recipe, Schedule(recipe.train, data.train), Sharing(shortest)).tokens
+    found = f"{share:.0%} of a step's tokens repeat a prefix" + (f" of {shortest} or more" if shortest > 1 else "")
+    if obstacle:
+        return f"{found}; they are computed again, because {obstacle}"
+    if recipe.engine.share_prefixes == "auto" and share < LEAST_SAVING:
+        return f"{found}, too few for sharing to pay"
+    return f"{found}, and are computed once if the model allows"
 
 
 def _describe_run(recipe: "Recipe", data: "Prepared", tokenizer: Any) -> Iterator[str]:

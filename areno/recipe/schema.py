@@ -433,6 +433,8 @@ class Engine(Section):
     """`false` runs stock transformers, for comparison."""
     cuda_graphs: Literal["auto"] | bool = "auto"
     """Replays the forward and backward pass as a CUDA graph. Changes speed and memory only."""
+    share_prefixes: Literal["auto"] | bool = "auto"
+    """Computes a prefix that a step's sequences have in common once. `auto` does so where that pays."""
 
 
 class Recipe(Section):
@@ -507,6 +509,8 @@ class Recipe(Section):
             raise ValueError("train.storage: bfloat16 goes with `lora: false` and a model that computes in bfloat16")
         if self.train.optimizer == "muon" and self.train.parallel == "fsdp":
             raise ValueError("train.optimizer: muon needs whole matrices, which `parallel: fsdp` splits; use ddp")
+        if self.engine.share_prefixes is True and not (self.engine.patch and self.data.packing):
+            raise ValueError("engine.share_prefixes: true needs engine.patch and data.packing; set it to auto")
         for key in ("eval_answers", "best", "patience"):
             value = getattr(self.train, key)
             if value and value != "auto" and not self.data.eval:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from areno.data.batch import collate
-from areno.engine import packing_leak, patch
+from areno.data.prefixes import Sharing
+from areno.engine import Needs, packing_leak, patch
 from areno.engine.patching import patch_model
 from areno.engine.registry import unwrapped
 from areno.engine.wrappers import towers_aside
@@ -35,6 +36,7 @@ from areno.trainer.optim.guard import GuardedOptimizer
 from areno.trainer.released import is_released
 from areno.trainer.schedule import Schedule
 from areno.trainer.scorer import Scorer
+from areno.trainer.sharing import choose_sharing
 
 log = logging.getLogger(__name__)
 
@@ -115,14 +117,18 @@ def assemble(
     if sharded:
         parallel.shard(scorer, devices)
     has_unused_weights = _try_adapters(scorer, device)
+    packing = recipe.data.packing and not leak
+    scorers = {"model": scorer} | {role: Scorer(other, dtype, Needs()) for role, other in others.items()}
+    sharing = choose_sharing(recipe, schedule, devices, scorers, earlier, packing=packing, has_images=has_images)
     optimizer = GuardedOptimizer(model, recipe.train, dtype)
 
-    plan = _earlier_plan(earlier, recipe, facts) or plan_memory(
+    plan = _earlier_plan(earlier, recipe, facts, sharing) or plan_memory(
         recipe,
         scorer,
         schedule,
         devices,
-        packing=recipe.data.packing and not leak,
+        packing=packing,
+        sharing=sharing,
         capturable=capturable and not two_way and not (scorer.tower and scorer.tower.trains),
     )
     plan.apply(model)
@@ -167,7 +173,9 @@ def _try_adapters(scorer: Scorer, device: torch.device) -> bool:
     return any(weight.requires_grad and weight.grad is None for weight in scorer.parameters())
 
 
-def _earlier_plan(earlier: dict[str, Any] | None, recipe: Recipe, facts: dict[str, Any]) -> MemoryPlan | None:
+def _earlier_plan(
+    earlier: dict[str, Any] | None, recipe: Recipe, facts: dict[str, Any], sharing: Sharing | None
+) -> MemoryPlan | None:
     """Another plan would add the same numbers in another order, so a resumed run keeps its own if it can."""
     if not earlier or any(earlier[key] != facts[key] for key in ("device", "processes", "patch")):
         return None
@@ -177,12 +185,17 @@ def _earlier_plan(earlier: dict[str, Any] | None, recipe: Recipe, facts: dict[st
     if any(before[section][key] != now[section][key] for section, key in keys):
         return None
     plan = earlier["plan"]
-    return MemoryPlan(**plan | {"cuda_graphs": tuple(Shape(*shape) for shape in plan["cuda_graphs"])})
+    if plan.get("sharing") != (sharing and list(sharing)):
+        return None
+    shapes = tuple(Shape(*shape) for shape in plan["cuda_graphs"])
+    return MemoryPlan(**plan | {"cuda_graphs": shapes, "sharing": sharing})
 
 
 def _describe(facts: dict[str, Any], plan: MemoryPlan) -> str:
     devices = f"{facts['processes']} x {facts['device']}" if facts["processes"] > 1 else facts["device"]
     how = [f"{'packed' if plan.packing else 'padded'} micro-batches of up to {plan.micro_batch_tokens:,} tokens"]
+    if plan.sharing:
+        how.append("shared prefixes")
     if plan.checkpointing:
         how.append("offloaded checkpointing" if plan.checkpointing == "offload" else "activation checkpointing")
     if plan.kept_layers:

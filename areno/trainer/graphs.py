@@ -15,6 +15,7 @@ from torch import Tensor
 from areno import compat
 from areno.data import Row
 from areno.data.batch import Batch
+from areno.data.prefixes import Forest, Sharing
 from areno.engine import Scores
 from areno.engine.host_reads import host_reads
 from areno.trainer.scorer import Scorer
@@ -29,13 +30,19 @@ class Shape(NamedTuple):
 
     tokens: int
     targets: int
+    tiles: int = 0
+    """For a model with scans or convolutions, where prefixes are shared."""
 
     def holds(self, other: "Shape") -> bool:
-        return self.tokens >= other.tokens and self.targets >= other.targets
+        return all(own >= needed for own, needed in zip(self, other, strict=True))
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Shape":
-        return cls(sum(row.token_count for row in rows), sum(row.target_count for row in rows))
+    def of(cls, rows: Sequence[Row], sharing: Sharing | None = None) -> "Shape":
+        targets = sum(row.target_count for row in rows)
+        if sharing is None:
+            return cls(sum(row.token_count for row in rows), targets)
+        forest = Forest(rows, sharing)
+        return cls(forest.token_count, targets, forest.tile_count)
 
 
 class NotCapturableError(Exception):
@@ -65,15 +72,17 @@ class Graphs:
     """
 
     def __init__(
-        self, scorer: Scorer, shapes: Sequence[Shape], filler: Row, longest: int, device: torch.device
-    ) -> None:
-        """The graphs serve sequences of up to `longest` tokens."""
+        self, scorer: Scorer, shapes: Sequence[Shape], filler: Row, longest: int, device: torch.device,
+        sharing: Sharing | None = None,
+    ) -> None:  # fmt: skip
+        """The graphs serve sequences of up to `longest` tokens. With `sharing` they all take trees, even plain ones."""
 
         def blank(shape: Shape) -> Batch:
-            batch = scorer.collate([filler], length=shape.tokens, target_count=shape.targets).to(device)
-            return replace(batch, documents=batch.documents._replace(longest=longest))
+            batch = self._collate([filler], shape).to(device)
+            return replace(batch, documents=batch.documents._replace(longest=self._longest))
 
-        self._longest, self._collate = longest, scorer.collate
+        self._scorer, self._sharing = scorer, sharing
+        self._longest = min(longest, (sharing and sharing.longest) or longest)
         largest = max(shapes)
         with _on_side_stream(device):
             # Compiling kernels and making workspaces cannot be captured, so this trial also serves to warm up.
@@ -92,12 +101,16 @@ class Graphs:
 
     def score(self, rows: Sequence[Row], training: bool) -> tuple[Batch, Scores] | None:
         """Replays the smallest graph that holds the rows, if any does. Call backward before calling this again."""
-        graphs, needed = self._training if training else self._evaluation, Shape.of(rows)
+        graphs, needed = self._training if training else self._evaluation, Shape.of(rows, self._sharing)
         shape = min((shape for shape in graphs if shape.holds(needed)), default=None)
         if shape is None or max(len(sequence) for row in rows for sequence in row.sequences) > self._longest:
             return None
-        batch = self._collate(rows, length=shape.tokens, target_count=shape.targets).to(graphs[shape].output.device)
+        batch = self._collate(rows, shape).to(graphs[shape].output.device)
         return batch, graphs[shape](batch)
+
+    def _collate(self, rows: Sequence[Row], shape: Shape) -> Batch:
+        padding = {"length": shape.tokens, "target_count": shape.targets, "tile_count": shape.tiles}
+        return self._scorer.collate(rows, sharing=self._sharing, **padding)
 
 
 class _Graph:

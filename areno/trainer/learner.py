@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from areno.data import Row, balance, micro_batches
 from areno.data.batch import Batch
+from areno.data.prefixes import Forest
 from areno.engine import Scores
 from areno.errors import RunStoppedError
 from areno.models.precision import autocast
@@ -52,6 +53,8 @@ class Learner:
         self.graphs: Graphs | None = None
         self.remainders: dict[Tensor, Tensor] = {}
         """By weight, the low bits that the optimiser keeps beside a bfloat16 one. A result includes them."""
+        self.saved_tokens = 0
+        """Those that shared prefixes spared the latest update, on all devices."""
 
     @property
     def releases_gradients(self) -> bool:
@@ -63,9 +66,9 @@ class Learner:
         """Records the plan's CUDA graphs on a made-up row, or gives them up on all devices if one cannot."""
 
         def record() -> str | None:
-            shapes = self.plan.cuda_graphs
+            shapes, device, sharing = self.plan.cuda_graphs, self.devices.device, self.plan.sharing
             try:
-                self.graphs = Graphs(self.scorer, shapes, filler, longest, self.devices.device) if shapes else None
+                self.graphs = Graphs(self.scorer, shapes, filler, longest, device, sharing) if shapes else None
             except NotCapturableError as error:
                 return str(error)
             return None
@@ -81,8 +84,10 @@ class Learner:
     def passes(self, rows: Sequence[Row]) -> Iterator[Pass]:
         """Runs this device's share of the rows. In training, call backward on each pass before taking the next."""
         training = self.scorer.training
-        shares = [self._split(share) for share in balance(rows, self.devices.count)]
+        shares = [self._split(share) for share in balance(rows, self.devices.count, self.plan.sharing)]
         own = shares[self.devices.rank]
+        if training:
+            self.saved_tokens = sum(self._saved(group) for share in shares for group in share)
         # FSDP communicates in every pass, and DDP in the last one.
         needed = max(map(len, shares)) if isinstance(self.scorer, FSDPModule) else max(len(own), 1)
         stand_ins = [[min(rows, key=lambda row: row.token_count)]] * (needed - len(own))
@@ -183,13 +188,18 @@ class Learner:
         log.warning("out of memory; trying again %s", change)
 
     def _split(self, rows: Sequence[Row]) -> list[list[Row]]:
-        return micro_batches(rows, self.plan.micro_batch_tokens, packing=self.plan.packing)
+        return micro_batches(rows, self.plan.micro_batch_tokens, packing=self.plan.packing, sharing=self.plan.sharing)
+
+    def _saved(self, rows: Sequence[Row]) -> int:
+        sharing = self.plan.sharing
+        return sum(row.token_count for row in rows) - Forest(rows, sharing).token_count if sharing else 0
 
     def _forward(self, rows: list[Row]) -> tuple[Batch, Scores]:
         training = self.scorer.training
         if self.graphs and (replayed := self.graphs.score(rows, training)):
             return replayed
-        batch = self.scorer.collate(rows, packing=self.plan.packing).to(self.devices.device)
+        sharing = self.plan.sharing if self._saved(rows) else None
+        batch = self.scorer.collate(rows, packing=self.plan.packing, sharing=sharing).to(self.devices.device)
         return batch, (self.trained if training else self.scorer)(batch)
 
 

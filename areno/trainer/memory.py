@@ -13,7 +13,9 @@ import numpy as np
 import psutil
 import torch
 
-from areno.data import Row, TokenSequence, balance, micro_batches
+from areno.data import Dataset, Row, TokenSequence, balance, micro_batches
+from areno.data.packing import SLOTS_PER_TOKEN, shared_size
+from areno.data.prefixes import TILE, Sharing
 from areno.engine import set_checkpointing
 from areno.errors import InputError
 from areno.layers.experts import active_weights
@@ -42,6 +44,8 @@ PASSES_PER_GRAPH = 100
 LAUNCH_BOUND = 2e12
 """Tokens times weights per layer, below which launching a layer's kernels can take longer than running them."""
 ROWS_SAMPLED = 4096
+ROOM_FOR_BRANCHES = 2
+"""Times the longest row, for a micro-batch in which prefixes are shared."""
 
 
 @dataclass(frozen=True)
@@ -56,26 +60,32 @@ class MemoryPlan:
     """So many of the last layers are not recomputed."""
     keeps_attention: bool = False
     """Whether attention over a long row is not recomputed either."""
+    sharing: Sharing | None = None
+    """Set if common prefixes are computed once. A micro-batch's tokens are then counted without the repeats."""
 
     def apply(self, model: Any) -> None:
         set_checkpointing(model, self.checkpointing, kept_layers=self.kept_layers, keeps_attention=self.keeps_attention)
 
 
 def plan_memory(
-    recipe: Recipe, scorer: Scorer, schedule: Schedule, devices: Devices, *, packing: bool, capturable: bool
-) -> MemoryPlan:
+    recipe: Recipe, scorer: Scorer, schedule: Schedule, devices: Devices, *, packing: bool, capturable: bool,
+    sharing: Sharing | None = None,
+) -> MemoryPlan:  # fmt: skip
     """Call it once the optimiser's state is allocated. On a GPU it tries passes out, which spoils the gradients."""
     settings, device, method = recipe.train, devices.device, method_of(recipe)
-    shares = _sample_shares(schedule, devices.count, method.splits_rows)
+    steps = schedule.sample(ROWS_SAMPLED, apart=method.splits_rows)
+    shares = [share for rows in steps for share in balance(rows, devices.count, sharing) if share]
     visited = schedule.visited()
     lengths = schedule.data.column("longest" if method.splits_rows else "tokens")[visited]
     longest_row = int(lengths.max())
     longest = min(longest_row, schedule.data.longest)  # of a sequence; a row may have several
-    largest = _round_up(max(_size(share, packing) for share in shares))
+    if sharing and not method.splits_rows:
+        longest_row = _largest_when_shared(schedule.data, visited, lengths, sharing)
+    largest = _round_up(max(shared_size(share, sharing) if sharing else _size(share, packing) for share in shares))
     if method.new_tokens:  # these rows are only the prompts
         longest_row = longest = longest + method.new_tokens
         largest = _round_up(longest * settings.batch_size * method.completions)
-    candidates = _candidates(settings, device, largest, longest_row, packing)
+    candidates = _candidates(settings, device, largest, longest_row, packing, sharing)
 
     if device.type != "cuda":
         fits = partial(_fits_host, scorer, longest_row=longest_row)
@@ -129,13 +139,13 @@ def plan_memory(
 def graph_shapes(passes: Sequence[Shape], most_tokens: int, count: int) -> tuple[Shape, ...]:
     """A few shapes that waste little on passes like these, and one that holds any. More for a run of more passes."""
     largest = _round_up(most_tokens)
-    shapes = {Shape(largest, largest)}
+    shapes = {Shape(largest, largest, _most_tiles(largest) if any(shape.tiles for shape in passes) else 0)}
     usual = sorted(shape for shape in passes if shape.tokens <= most_tokens)
     usual = usual[: math.ceil(0.98 * len(usual))]
     size = math.ceil(len(usual) / min(MOST_GRAPHS - 1, 1 + count // PASSES_PER_GRAPH)) or 1
     for start in range(0, len(usual), size):
-        tokens, targets = np.max(usual[start : start + size], axis=0).tolist()
-        shapes.add(Shape(_round_up(tokens), _round_up(targets)))
+        tokens, targets, tiles = np.max(usual[start : start + size], axis=0).tolist()
+        shapes.add(Shape(_round_up(tokens), _round_up(targets), tiles))
     return tuple(sorted(shapes))
 
 
@@ -145,11 +155,13 @@ def filler(length: int) -> Row:
 
 
 def _candidates(
-    settings: Train, device: torch.device, largest: int, longest_row: int, packing: bool
+    settings: Train, device: torch.device, largest: int, longest_row: int, packing: bool, sharing: Sharing | None
 ) -> list[MemoryPlan]:
     """The plans that the recipe allows, fastest first. None makes room for more than the `largest` step has."""
     if settings.micro_batch_tokens == "auto":
         most = MOST_TOKENS.get(device.type, MOST_TOKENS["cpu"])
+        if sharing:  # or a long trunk would be computed again for each of its branches
+            most = max(most, _round_up(ROOM_FOR_BRANCHES * longest_row))
         sizes = [min(largest, most, TOKENS_WHEN_SHARDED if settings.parallel == "fsdp" else most)]
         floor = max(FEWEST_TOKENS, _round_up(longest_row))
         while sizes[-1] > floor:
@@ -157,7 +169,18 @@ def _candidates(
     else:
         sizes = [min(largest, settings.micro_batch_tokens)]
     modes: Any = (False, True, "offload") if settings.checkpointing == "auto" else (settings.checkpointing,)
-    return [MemoryPlan(tokens, packing, checkpointing) for checkpointing in modes for tokens in sizes]
+    return [MemoryPlan(tokens, packing, mode, sharing=sharing) for mode in modes for tokens in sizes]
+
+
+def _largest_when_shared(data: Dataset, indices: np.ndarray, lengths: np.ndarray, sharing: Sharing) -> int:
+    """A size that none of these rows exceeds, once its own sequences share. Only the longest rows are read."""
+    largest = 0
+    for count, place in enumerate(np.argsort(-lengths, kind="stable")):
+        if count == ROWS_SAMPLED or lengths[place] <= largest:
+            return max(largest, int(lengths[place]))
+        size = shared_size([data[int(indices[place])]], sharing)
+        largest = max(largest, min(size, int(lengths[place])))
+    return largest
 
 
 def _recomputing_least(
@@ -202,26 +225,22 @@ def _size(rows: Sequence[Row], packing: bool) -> int:
     return sum(lengths) if packing else len(lengths) * max(lengths)
 
 
-def _sample_shares(schedule: Schedule, devices: int, splits_rows: bool) -> list[list[Row]]:
-    """What one device gets in each of some steps from all over the first epoch."""
-    size = schedule.settings.batch_size
-    steps = min(schedule.steps, math.ceil(len(schedule.data) / size))
-    stride = math.ceil(steps * size / ROWS_SAMPLED)
-    batches = [schedule.rows(step) for step in range(1, steps + 1, stride)]
-    if splits_rows:
-        batches = [[part for row in rows for part in row.apart()] for rows in batches]
-    return [share for rows in batches for share in balance(rows, devices) if share]
-
-
 def _passes(shares: Sequence[Sequence[Row]], plan: MemoryPlan) -> list[Shape]:
-    return [Shape.of(rows) for share in shares for rows in micro_batches(share, plan.micro_batch_tokens)]
+    groups = (rows for share in shares for rows in micro_batches(share, plan.micro_batch_tokens, sharing=plan.sharing))
+    return [Shape.of(rows, plan.sharing) for rows in groups]
+
+
+def _most_tiles(tokens: int) -> int:
+    return math.ceil(tokens * SLOTS_PER_TOKEN / TILE)
 
 
 def _try_out(scorer: Scorer, plan: MemoryPlan, longest: int, longest_row: int, releases: bool = False) -> float:
     """The bytes that the worst micro-batch takes, beyond what is held between passes."""
     tokens = _round_up(max(plan.micro_batch_tokens, longest_row))
     rows = [filler(longest)] * max(1, tokens // longest)
-    size = {"length": tokens, "target_count": tokens} if plan.packing else {}
+    size: dict[str, Any] = {"length": tokens, "target_count": tokens} if plan.packing else {}
+    if plan.sharing:  # these rows are all alike, and must still fill the batch
+        size |= {"sharing": plan.sharing._replace(shortest=longest + 1), "tile_count": _most_tiles(tokens)}
     batch = scorer.collate(rows, packing=plan.packing, **size).to(torch.device("cuda"))
     plan.apply(scorer.model)
     before, taken = torch.cuda.memory_allocated(), math.inf

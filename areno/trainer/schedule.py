@@ -29,6 +29,12 @@ class Schedule:
         """The sorted indices of the rows that some step uses."""
         return np.sort(self._order(0)[: self.steps * self.settings.batch_size])
 
+    def sample(self, most_rows: int, *, apart: bool) -> list[list[Row]]:
+        """The rows of some steps from all over the first epoch. With `apart`, each sequence is a row."""
+        steps = min(self.steps, self._steps_per_epoch)
+        batches = map(self.rows, range(1, steps + 1, math.ceil(steps * self.settings.batch_size / most_rows)))
+        return [[part for row in rows for part in row.apart()] if apart else rows for rows in batches]
+
     def lr(self, step: int) -> float:
         """Rises to its peak, then falls towards its floor. Both ends stop short, since 0 would waste a step."""
         warmup = self.settings.warmup_steps(self.steps)

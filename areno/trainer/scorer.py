@@ -9,6 +9,8 @@ from torch import nn
 
 from areno.data import Row
 from areno.data.batch import Batch, collate
+from areno.data.prefixes import Sharing
+from areno.data.shared_batch import collate_shared
 from areno.engine import Needs, Scores, score
 from areno.engine.images import features_in_place
 from areno.models.precision import autocast
@@ -25,7 +27,11 @@ class Scorer(nn.Module):
         self.tower: Tower | None = None
         """Set if some rows have images. Every batch then has the same inputs, as a CUDA graph needs."""
 
-    def collate(self, rows: Sequence[Row], **layout: Any) -> Batch:
+    def collate(self, rows: Sequence[Row], sharing: Sharing | None = None, tile_count: int = 0, **layout: Any) -> Batch:
+        """As `collate`, or with `sharing` as `collate_shared`, which always packs."""
+        if sharing:
+            layout.pop("packing", None)
+            return collate_shared(rows, sharing, tile_count=tile_count, **layout)
         batch = collate(rows, **layout)
         return with_images(batch, rows, self.tower) if self.tower else batch
 

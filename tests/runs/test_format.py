@@ -31,6 +31,9 @@ def test_a_stored_run_of_format_1_opens_and_resumes(tmp_path):
     shutil.rmtree(run / "final")
     assert "resuming after step 2" in finish("train", run / "recipe.yaml", "--resume")
     torch.testing.assert_close(weights(run), stored, rtol=1e-3, atol=1e-5)
+    lines = [
+        line | {"computed_tokens": line["tokens"]} if line["step"] > 2 and "lr" in line else line for line in lines
+    ]
     assert history(run) == [pytest.approx(line, rel=1e-4) for line in lines]
 
 

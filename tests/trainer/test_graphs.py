@@ -8,19 +8,25 @@ import torch
 
 import areno
 from areno.data.batch import collate
+from areno.data.prefixes import Sharing
 from areno.models.conformance import tiny_model
 from areno.trainer import graphs
 from areno.trainer.memory import filler
 from areno.trainer.scorer import Scorer
+from tests.trees import forked_rows
 
 
-def test_a_replay_takes_every_input_and_gives_every_score_and_gradient(device, monkeypatch):
-    model = tiny_model("qwen3_moe", lora=True, output_router_logits=True)
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
+def test_a_replay_takes_every_input_and_gives_every_score_and_gradient(family, device, monkeypatch):
+    """The second family shares the prefix of its two rows."""
+    model = tiny_model(family, lora=True, output_router_logits=True)
     areno.patch(model)
     scorer = Scorer(model, torch.float32, areno.Needs(entropy=True))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    layout = {} if family == "qwen3_moe" else {"sharing": Sharing(1, reach=3), "tile_count": 4}
     blank, batch = (
-        collate(list(map(filler, sizes)), length=32, target_count=32).to(device) for sizes in ([20], [5, 20])
+        scorer.collate(rows, length=32, target_count=32, **layout).to(device)
+        for rows in ([filler(20)], forked_rows((0, 0, 9), (0, 5, 15)))
     )
 
     def results(scores):

@@ -12,7 +12,9 @@ from areno.trainer.memory import GRAIN, MOST_GRAPHS, graph_shapes
 from tests import tiny
 from tests.trainer.runs import assert_identical, record
 
-passes = st.integers(2, 5000).flatmap(lambda tokens: st.builds(Shape, st.just(tokens), st.integers(1, tokens - 1)))
+passes = st.integers(2, 5000).flatmap(
+    lambda tokens: st.builds(Shape, st.just(tokens), st.integers(1, tokens - 1), st.integers(1, -(-tokens // 43)))
+)
 
 
 @given(st.lists(passes, min_size=1), st.integers(1, 5000), st.integers(1, 10**5), passes)

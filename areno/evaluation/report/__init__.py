@@ -76,7 +76,7 @@ def _curves(metrics: Sequence[Mapping[str, Any]]) -> Curves:
 
 def _charts(curves: Sequence[Curves]) -> list[chart.Chart]:
     """The usual metrics, around whichever ones the method logged."""
-    logged = {key: _title(key) for run in curves for key in run if key != "tokens"}
+    logged = {key: _title(key) for run in curves for key in run if key not in ("tokens", "computed_tokens")}
     titles = _FIRST | {key: title for key, title in logged.items() if key not in _FIRST | _LAST} | _LAST
     return [chart.plot(title, [run.get(key, []) for run in curves]) for key, title in titles.items() if key in logged]
 

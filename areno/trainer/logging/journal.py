@@ -46,7 +46,8 @@ class Journal:
     def add_step(self, step: int, rows: Sequence[Row], updates: list[dict[str, Tensor]], notes: dict[str, Any]) -> None:
         """Queues a step for `catch_up`. `updates` has the scalars of each optimiser update, whose means are logged."""
         means = {name: torch.stack([update[name] for update in updates]).mean() for name in next(iter(updates), {})}
-        record = {"step": step, **notes, "tokens": sum(row.token_count for row in rows)}
+        tokens, saved = sum(row.token_count for row in rows), self._learner.saved_tokens if updates else 0
+        record = {"step": step, **notes, "tokens": tokens, "computed_tokens": tokens - saved}
         self._pending = _Step(record, rows, Readout(self._learner.devices.device, means))
 
     def add_evaluation(self, step: int, metrics: dict[str, float]) -> None:
