@@ -110,6 +110,15 @@ CASES = {
     "images": Case("8 rows with an image each", "images.sft", FEW_ROWS | {"side": 64, "words": 8}, [
         training("qwen3.5-0.8b", "areno unsloth trl", rows=8, side=768, words=200, warm=5, timed=20, gib=30),
     ]),
+    "sharing": Case("Rows with common prefixes", "sharing.step", FEW_ROWS | {"prompt": 96, "answer": 8}, [
+        training(shape, f"areno areno-unshared {others}", work, work=work, length=4096, gib=60, **options)
+        for shape in ("llama-1b", "qwen3.5-0.8b")
+        for work, others, options in [
+            ("dpo", "", {"rows": 8}), ("grpo", "", {"rows": 32}), ("sft", "unsloth compile-liger", {"rows": 16}),
+            ("turns", "areno-one-sequence", {"rows": 2}), ("nothing", "", {"rows": 8, "timed": 40}),
+            ("oasst", "", {"rows": 8, "warm": 8, "timed": 24}), ("glaive", "", {"rows": 8, "warm": 8, "timed": 24}),
+        ]
+    ]),
     "curve": Case("The loss on GSM8K, from one seed", "trainers.curve", {"steps": 4, "layers": None}, [
         training("llama-1b", "stock areno areno-fp8", rows=8, steps=200, gib=16),
         training("qwen3.5-0.8b", "stock areno", rows=8, steps=200, layers=12, gib=24),
