@@ -1,5 +1,7 @@
 """Kernels run on the GPU where there is one, and under Triton's interpreter elsewhere."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -14,11 +16,13 @@ if not torch.cuda.is_available():
 
 sys.modules.setdefault("mamba_ssm", None)  # the truth to test against is transformers' own PyTorch code
 
+gc.set_threshold(50_000)  # each full collection walks the million objects that torch and transformers are made of
+
 settings.register_profile("areno", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("areno")
 
 FOLDER_MARKERS = {"ops": "newest_triton"} | dict.fromkeys(["models", "export", "images"], "newest_transformers")
-"""CI runs the marked tests a second time, on the newest release of that library. A single test joins by its marker."""
+"""CI runs the marked tests a second time, on the newest releases. A single test joins by its marker."""
 
 
 def pytest_itemcollected(item):
@@ -28,6 +32,11 @@ def pytest_itemcollected(item):
         item.add_marker("newest_triton")
     elif marker and (marker, backend) != ("newest_triton", "torch"):
         item.add_marker(marker)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report leaks
 
 
 def pytest_runtest_setup(item):

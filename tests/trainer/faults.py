@@ -45,11 +45,12 @@ def signal_after_step(step, number, rank, only_rank=None):
 
 def fill_disk_after_step(step, rank):
     """From then on the system refuses to let a file grow past 8 kB, which only tensors need."""
-    after_step(step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000)))
+    after_step(step, partial(fill_disk, rank, 8000))
 
 
-def fill_disk(rank):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+def fill_disk(rank, room=4000):
+    sys.dont_write_bytecode = True  # Python before 3.12 would leave a cut-off file for all later imports to fail on
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
 
 def hang_after_step(step, marker, rank):

@@ -24,9 +24,7 @@ LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 ON_ONE_CORE = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["areno.trainer.run", "bitsandbytes", "transformers.models.llama.modeling_llama", __name__]
-)
+_context.set_forkserver_preload([__name__, "tests.trainer.preloaded"])
 
 
 def recipe_file(folder, name="run", **sections):
