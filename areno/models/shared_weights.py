@@ -4,7 +4,9 @@ A weight that is used as it is stored stays mapped from the checkpoint, and so i
 loads (cast, stacked, quantized or dequantized) goes into a file as soon as it is made, and is mapped from there.
 """
 
+import ctypes
 import hashlib
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +31,7 @@ class SharedWeights:
         is_borrowed = not weight.untyped_storage().resizable()
         if is_borrowed or not weight.is_cpu or not weight.numel():
             return weight
+        _return_freed_memory()
         contents = weight.detach().contiguous().flatten().view(torch.uint8).numpy().data
         path = self.folder / hashlib.sha256(contents).hexdigest()
         try:
@@ -53,3 +56,9 @@ class SharedWeights:
         in_turn = patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1)  # or its threads would cast them all at once
         with in_turn, register_module_parameter_registration_hook(move):
             yield
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks below 32 MB, and seldom reuses them for tensors: a process would hold every weight."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -101,3 +101,18 @@ def require_mapped_weights(scratch, rank):
     tempfile.tempdir = str(scratch)
     if SMAPS.exists():
         parallel.shard = shard
+
+
+def print_memory_taken_by_loading(rank):
+    """What the process holds on its own, and not in a mapped file. The process ends there."""
+    from areno.trainer.distributed import parallel
+
+    def private_bytes():
+        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", SMAPS.with_name("status").read_text())[1])
+
+    def load(*arguments, original=parallel.load_for_sharding):
+        before, _model = private_bytes(), original(*arguments)
+        print(f"loading took {private_bytes() - before}")
+        sys.exit()
+
+    parallel.load_for_sharding = load

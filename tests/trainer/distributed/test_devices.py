@@ -1,6 +1,7 @@
 """Several CPU processes over gloo give what one gives."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -91,6 +92,16 @@ def test_weights_that_change_as_they_load_are_held_once_and_give_the_result_of_o
     assert_same_result(tmp_path / "two", tmp_path / "one")
     assert (tmp_path / "two" / samples.FILE).read_text() == (tmp_path / "one" / samples.FILE).read_text()
     assert not list(scratch.glob("areno-*"))
+
+
+@pytest.mark.skipif(not faults.SMAPS.exists(), reason="reads Linux's account of memory")
+def test_a_process_keeps_none_of_the_memory_in_which_it_converted_weights(tmp_path):
+    model = tiny.model(hidden_size=512, intermediate_size=2048, num_hidden_layers=16)
+    model.bfloat16().save_pretrained(tiny.model_folder(tmp_path / "model"))
+    command = ["train", recipe_file(tmp_path), "train.parallel=fsdp"]
+    printed = finish(*command, ranks=2, prepare=faults.print_memory_taken_by_loading)
+    first, second = map(int, re.findall(r"loading took (-?\d+)", printed))
+    assert max(first, second) < 4 * model.num_parameters() / 4  # a quarter of its bytes in float32
 
 
 def test_no_room_for_converted_weights_is_told_once(folder, tmp_path):
