@@ -111,12 +111,13 @@ CASES = {
         training("qwen3.5-0.8b", "areno unsloth trl", rows=8, side=768, words=200, warm=5, timed=20, gib=30),
     ]),
     "sharing": Case("Rows with common prefixes", "sharing.step", FEW_ROWS | {"prompt": 96, "answer": 8}, [
-        training(shape, f"areno areno-unshared {others}", work, work=work, length=4096, gib=60, **options)
+        training(shape, f"areno areno-unshared {others}", name, work=name.split("-")[0], length=8192, gib=60, **options)
         for shape in ("llama-1b", "qwen3.5-0.8b")
-        for work, others, options in [
+        for name, others, options in [
             ("dpo", "", {"rows": 8}), ("grpo", "", {"rows": 32}), ("sft", "unsloth compile-liger", {"rows": 16}),
+            ("dpo-one-pass", "", {"rows": 8, "train.micro_batch_tokens": 2**15, "engine.cuda_graphs": False}),
             ("turns", "areno-one-sequence", {"rows": 2}), ("nothing", "", {"rows": 8, "timed": 40}),
-            ("oasst", "", {"rows": 8, "warm": 8, "timed": 24}), ("glaive", "", {"rows": 8, "warm": 8, "timed": 24}),
+            *((name, "areno-shared", {"rows": 8, "warm": 8, "timed": 24}) for name in ("oasst", "glaive")),
         ]
     ]),
     "curve": Case("The loss on GSM8K, from one seed", "trainers.curve", {"steps": 4, "layers": None}, [

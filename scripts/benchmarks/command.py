@@ -9,7 +9,7 @@ A row is named CASE/WORK/CONTENDER. Each part takes commas and wildcards, and th
 KEY=VALUE changes an option of the rows named before it. A key with a dot goes into areno's recipe.
 
 environment:
-  BENCHMARK_DATA       the folder of gsm8k-train.jsonl and oasst-preference.jsonl
+  BENCHMARK_DATA       the folder of gsm8k-train.jsonl, oasst-preference.jsonl and glaive-toolcall.json
   BENCHMARK_TOKENIZER  a folder or hub id; the default is HuggingFaceTB/SmolLM2-135M-Instruct
   BENCHMARK_PATH_NAME  goes ahead of PYTHONPATH for contenders with NAME in theirs, as in BENCHMARK_PATH_UNSLOTH
 """

@@ -1,4 +1,4 @@
-"""Rows with common prefixes, through `areno.train` with its default of sharing and without (`areno-unshared`).
+"""Rows with common prefixes, through `areno.train`: by default, without sharing, and with `share_prefixes: true`.
 
 On a CPU the figure to go by is the process's own time, which other work on the machine disturbs least.
 """
@@ -31,6 +31,8 @@ TEMPLATE = (
 )
 """ChatML with tools, which like Qwen3's keeps reasoning only after the last question."""
 
+WISHES = {"areno-unshared": False, "areno-shared": True}
+
 Work = tuple[list[dict[str, Any]], dict[str, Any]]
 """The rows, and changes to the recipe."""
 
@@ -43,25 +45,33 @@ def step(contender: str, work: str, prompt: int = 1024, answer: int = 128, **opt
         return setup.measure(bench.repeating(_plain_step(peer_model(contender, setup), rows)))
     if contender == "areno-one-sequence":
         rows, changes = _as_one_sequence(rows, changes), {}
-    changes |= {"data.eval": 0, "train.lr": 1e-5, "engine.share_prefixes": contender != "areno-unshared" and "auto"}
+    changes |= {"data.eval": 0, "train.lr": 1e-5, "engine.share_prefixes": WISHES.get(contender, "auto")}
     if not bench.ON_GPU:  # DPO first scores the rows of all its steps
         changes["train.steps"] = setup.warm + setup.timed + setup.profiled + 2
-    seen: list[tuple[dict[str, Any], float, int]] = []
+    seen: list[tuple[dict[str, Any], float]] = []
+    peak_before = resting = 0
 
     def loop(tick: Callable[[], None]) -> None:
         def on_step(record: dict[str, Any]) -> None:
-            seen.append((record, time.process_time(), torch.cuda.memory_allocated() if bench.ON_GPU else 0))
+            nonlocal peak_before, resting
+            seen.append((record, time.process_time()))
+            if len(seen) == setup.warm:  # the planner's trials are no step's activations
+                peak_before = bench.peak_bytes()
+                bench.forget_memory()
+                resting = bench.peak_bytes()
             tick()
 
         train_areno(contender, setup, changes, on_step, train_data=rows)
 
     figures = setup.measure(loop)
-    (_, start, _), *timed = seen[setup.warm : setup.warm + setup.timed + 1]
+    (_, start), *timed = seen[setup.warm : setup.warm + setup.timed + 1]
     for title, key in (("Tokens", "tokens"), ("Computed", "computed_tokens")):
-        figures[title] = sum(record[key] for record, _, _ in timed) // len(timed)
-    if bench.ON_GPU:
-        return figures | {"Activations GiB": f"{(bench.peak_bytes() - timed[-1][2]) / 2**30:.1f}"}
-    return figures | {"CPU s": f"{(timed[-1][1] - start) / len(timed):.2f}"}
+        figures[title] = sum(record[key] for record, _ in timed) // len(timed)
+    if not bench.ON_GPU:
+        return figures | {"CPU s": f"{(timed[-1][1] - start) / len(timed):.2f}"}
+    if "CUDA graphs" not in bench.notes:  # whose replays allocate nothing
+        figures["Activations GiB"] = f"{(bench.peak_bytes() - resting) / 2**30:.2f}"
+    return figures | {"Peak GiB": f"{max(peak_before, bench.peak_bytes()) / 2**30:.1f}"}
 
 
 def _after_prompts(groups: int, size: int, prompt: int, answer: int) -> list[dict[str, Any]]:
@@ -110,7 +120,7 @@ def _with_template() -> dict[str, Any]:
 def _read(name: str) -> list[dict[str, Any]]:
     with Path(os.environ.get("BENCHMARK_DATA", "."), name).open(encoding="utf-8") as file:
         rows = map(json.loads, file) if name.endswith(".jsonl") else json.load(file)
-        return list(islice(rows, 40 if bench.tiny else None))
+        return list(islice(rows, 4 if bench.tiny else None))
 
 
 def _as_one_sequence(rows: list[dict[str, Any]], changes: dict[str, Any]) -> list[dict[str, Any]]:
@@ -147,6 +157,6 @@ WORKS: dict[str, Callable[[int, int, int], Work]] = {
     "sft": lambda rows, prompt, answer: (_after_prompts(1, rows, prompt, answer), {}),
     "turns": _turns,
     "nothing": lambda rows, prompt, answer: (_after_prompts(rows, 1, prompt, answer), {}),
-    "oasst": lambda *_: (_read("oasst-preference.jsonl"), {"method": "dpo"}),
-    "glaive": lambda *_: (_read("glaive-toolcall.json"), _with_template()),
+    "oasst": lambda *_: (_read("oasst-preference.jsonl"), {"method": "dpo", "train.shuffle": True}),
+    "glaive": lambda *_: (_read("glaive-toolcall.json"), _with_template() | {"train.shuffle": True}),
 }
