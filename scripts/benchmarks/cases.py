@@ -110,7 +110,7 @@ CASES = {
     "images": Case("8 rows with an image each", "images.sft", FEW_ROWS | {"side": 64, "words": 8}, [
         training("qwen3.5-0.8b", "areno unsloth trl", rows=8, side=768, words=200, warm=5, timed=20, gib=30),
     ]),
-    "sharing": Case("Rows with common prefixes", "sharing.step", FEW_ROWS | {"prompt": 96, "answer": 8}, [
+    "sharing": Case("Rows with common prefixes", "sharing.step", FEW_ROWS | {"prompt": 192, "answer": 8}, [
         training(shape, f"areno areno-unshared {others}", name, work=name.split("-")[0], length=8192, gib=60, **options)
         for shape in ("llama-1b", "qwen3.5-0.8b")
         for name, others, options in [
