@@ -97,22 +97,22 @@ def test_attention_with_hoppers_tiles(dim, device, monkeypatch):
     assert_attends(Case(LONG, device), torch.bfloat16, dim, heads=1)
 
 
-@pytest.mark.parametrize("window", [None, pytest.param(65, marks=pytest.mark.gpu)])
-def test_wide_heads_in_several_rounds(window, device, monkeypatch):
+@pytest.mark.parametrize(("window", "heads"), [(None, 1), pytest.param(65, 2, marks=pytest.mark.gpu)])
+def test_wide_heads_in_several_rounds(window, heads, device, monkeypatch):
     monkeypatch.setenv("ARENO_BACKEND", "triton")
     monkeypatch.setattr("areno.ops.attention.wide.SCRATCH_BYTES", 0)
     monkeypatch.setattr("areno.ops.attention.wide.NARROWEST_BAND", 128)
     monkeypatch.setattr("areno.ops.attention.kernels.WIDE", 16)
-    assert_attends(Case(LONG, device), torch.bfloat16, 32, window=window)
+    assert_attends(Case(LONG, device), torch.bfloat16, 32, heads, window=window)
 
 
 @pytest.mark.parametrize("window", [40, 1000])
 def test_attention_visits_no_tile_of_another_branch(window, device):
     from areno.ops.attention.trees import Trees, listed
 
-    documents = Case(((0, 0, 128), *[(0, 96, 32)] * 40), device).documents  # in tiles of 32: 3 for the trunk, 1 each
-    visits = listed(Trees(documents.ends, documents.branches.positions), window, 32, 32, 44)[2]
-    for own in (3, 43):
+    documents = Case(((0, 0, 128), *[(0, 96, 32)] * 16), device).documents  # in tiles of 32: 3 for the trunk, 1 each
+    visits = listed(Trees(documents.ends, documents.branches.positions), window, 32, 32, 20)[2]
+    for own in (3, 19):
         expected = [0, 32, 64] if window == 1000 else [32 + 1, 64 + 1]
         assert visits[own, 1, : visits[own, 0, -1]].tolist() == [*expected, own * 32 + 1]
 

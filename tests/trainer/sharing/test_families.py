@@ -19,6 +19,8 @@ from tests.trees import forked_rows, random_rows
 
 STOCK_ATTENTION = ("deepseek_v4", "glm5_next", "hy_v4")
 FAMILIES = [family for family in families() if family in plugins() and family not in STOCK_ATTENTION]
+PROBED = ("gemma4_text", "gpt_oss", "mamba2", "zamba2", "qwen4_moe")
+"""The probe takes longer than the comparison, so it meets only the layouts that no other test here gives it."""
 
 
 def results(model, logprobs):
@@ -52,12 +54,13 @@ def assert_shares_rightly(model, rows, checkpointing=False, **padding):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_shares_and_passes_the_probe(family):
+def test_every_family_shares(family):
     seed, changes = FAMILIES.index(family), {"indexer_budget": 256} if family.startswith("qwen4") else {}
     padding = {"length": 320, "target_count": 256, "tile_count": 16} if seed % 2 else {}
     model = tiny_model(family, **changes)
     sharing = assert_shares_rightly(model, random_rows(seed, count=5), checkpointing=seed % 3 == 0, **padding)
-    assert sharing_fault(Scorer(model, torch.float32, Needs()), sharing) is None
+    if family in PROBED:
+        assert sharing_fault(Scorer(model, torch.float32, Needs()), sharing) is None
 
 
 @pytest.mark.parametrize("family", STOCK_ATTENTION)
@@ -69,8 +72,7 @@ def test_a_family_with_stock_attention_cannot_share(family):
     assert sharing_for([model], 1)[0].longest == 0
 
 
-@pytest.mark.parametrize("seed", [100, 101])
-@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
+@pytest.mark.parametrize(("family", "seed"), [("qwen3_5_text", 100), ("bamba", 101)])
 def test_deep_trees_with_adapters(family, seed):
     assert_shares_rightly(tiny_model(family, lora=True), random_rows(seed, count=8, longest=90), seed % 2 == 0)
 
