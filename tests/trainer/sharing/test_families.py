@@ -19,7 +19,7 @@ from tests.trees import forked_rows, random_rows
 
 STOCK_ATTENTION = ("deepseek_v4", "glm5_next", "hy_v4")
 FAMILIES = [family for family in families() if family in plugins() and family not in STOCK_ATTENTION]
-PROBED = ("gemma4_text", "gpt_oss", "mamba2", "zamba2", "qwen4_moe")
+PROBED = ("gemma4_text", "gpt_oss", "mamba2", "zamba2", "qwen4_exp_text")
 """The probe takes longer than the comparison, so it meets only the layouts that no other test here gives it."""
 
 
