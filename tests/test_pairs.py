@@ -231,6 +231,7 @@ def test_check_train_resume_eval_and_export_agree(folder, tmp_path, monkeypatch,
         if status == 0:
             saved = SavedModel.open(str(tmp_path / form))
             saved.recipe.model.dtype = dtype if form == "adapter" else "float32"
+            saved.recipe.engine.patch = False  # as `areno.load`, since the fused layers round otherwise
             error = distance(logits(saved.load()), trained)
             assert error < (tolerance if form == "merged" else 1e-4), form
 
