@@ -51,7 +51,7 @@ def can_decode(model: Any, length: int) -> bool:
 
     verdicts, setting = _verdicts.setdefault(root, {}), (weight.device, compute_dtype(weight), *roles.values())
     if setting not in verdicts:
-        if fault := mismatch(model):
+        if fault := _fault(model):
             log.warning("sampling through transformers' generate, which is slower: %s", fault)
         verdicts[setting] = fault is None
     return verdicts[setting]
@@ -63,7 +63,16 @@ def _has_plain_adapters(model: Any) -> bool:
     return all(config.peft_type == "LORA" and not config.alora_invocation_tokens for config in configs)
 
 
-def mismatch(model: Any) -> str | None:
+def _fault(model: Any) -> str | None:
+    try:
+        return _mismatch(model)
+    except torch.OutOfMemoryError:  # which says nothing of the decoder
+        raise
+    except Exception as error:  # as from a layer that takes no `continuation`, or a kernel that does not compile
+        return f"a trial of areno's decoder failed: {error!r:.200}"
+
+
+def _mismatch(model: Any) -> str | None:
     """How decoding departs from a training pass, if it does."""
     root, length, decoder = unwrapped(model), PASSES[-1].stop, Decoder(model, cuda_graphs=False)
     ids = some_tokens(root, ROWS * length).view(ROWS, length)

@@ -63,7 +63,7 @@ def test_greedy_samples_are_those_of_transformers(model_type, caplog):
     completions = generate(model, PROMPTS, stop_ids=(), max_new_tokens=5, batch_size=3)
     assert_scored_alike(stock, PROMPTS, completions, greedy=True)
     assert can_decode(model, 26) != model_type.startswith(LEFT_TO_TRANSFORMERS)
-    assert "off its result" not in caplog.text
+    assert "sampling through" not in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -150,6 +150,13 @@ def test_a_decoder_that_is_wrong_is_found_out_and_not_used(fault, dtype, monkeyp
         completions = generate(model, PROMPTS[:1], stop_ids=(), max_new_tokens=4)
         assert dtype != torch.float32 or completions == expected
     assert caplog.text.count("off its result in training") == 1
+
+
+def test_a_decoder_that_raises_is_named_and_not_used(monkeypatch, caplog):
+    model, stock = both("llama")
+    monkeypatch.setattr(decoding, "attend", None)
+    assert_scored_alike(stock, PROMPTS, generate(model, PROMPTS, stop_ids=(), max_new_tokens=3), greedy=True)
+    assert "a trial of areno's decoder failed: TypeError" in caplog.text
 
 
 def forgetting(method):
