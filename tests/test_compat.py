@@ -11,6 +11,8 @@ from areno.models.conformance import tiny_model
 from areno.ops.frozen.fp8_reference import quantize_rows
 from tests import tiny
 
+pytestmark = pytest.mark.newest_transformers
+
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_every_kind_of_hook_is_seen(kind):
@@ -71,7 +73,7 @@ def test_an_assigned_loss_is_seen():
 
 def test_what_the_classes_declare():
     assert compat.decodes_with_fixed_shapes(tiny.model())
-    assert not compat.decodes_with_fixed_shapes(tiny_model("mamba2"))
+    assert not compat.decodes_with_fixed_shapes(tiny_model("falcon_h1"))
     assert compat.kept_in_float32(tiny.model()) == ()
     assert "lm_head" in compat.kept_in_float32(tiny_model("hy_v4"))
 

@@ -89,13 +89,13 @@ def test_chat_prints_the_answer_alone_also_from_a_copy_of_final(run, tmp_path, m
 
 
 def test_chat_keeps_history_until_it_is_cleared(run, monkeypatch):
-    prompts, generate = [], chat.generate
+    prompts, complete = [], chat.Sampler.complete
 
-    def watched(model, batch, **options):
+    def watched(sampler, batch, **options):
         prompts.extend(batch)
-        return generate(model, batch, **options)
+        return complete(sampler, batch, **options)
 
-    monkeypatch.setattr(chat, "generate", watched)
+    monkeypatch.setattr(chat.Sampler, "complete", watched)
     monkeypatch.setattr("sys.stdin", io.StringIO("red\n\npiano\n/clear\n<|im_end|>\n/exit\nunread\n"))
     assert shell("chat", run, "--max-new-tokens", 8).status == 0
 
