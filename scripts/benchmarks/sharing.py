@@ -4,7 +4,6 @@ On a CPU the figure to go by is the process's own time, which other work on the 
 """
 
 import json
-import os
 import random
 import re
 import time
@@ -18,7 +17,8 @@ import torch
 from benchmarks import bench
 from benchmarks.cases import Figures
 from benchmarks.models import TOKENIZER, Setup, peer_model, tokenizer, train_areno
-from benchmarks.trainers import GROUP
+from benchmarks.steps import plain_step
+from benchmarks.trainers import GROUP, data_file
 
 TURNS = 8
 TEMPLATE = (
@@ -42,7 +42,8 @@ def step(contender: str, work: str, prompt: int = 1024, answer: int = 128, **opt
     random.seed(0)
     rows, changes = WORKS[work](setup.rows, prompt, answer)
     if not contender.startswith("areno"):
-        return setup.measure(bench.repeating(_plain_step(peer_model(contender, setup), rows)))
+        ids, labels = (torch.tensor([row[key] for row in rows]) for key in ("input_ids", "labels"))
+        return setup.measure(bench.repeating(plain_step(peer_model(contender, setup), ids, labels)))
     if contender == "areno-one-sequence":
         rows, changes = _as_one_sequence(rows, changes), {}
     changes |= {"data.eval": 0, "train.lr": 1e-5, "engine.share_prefixes": WISHES.get(contender, "auto")}
@@ -118,7 +119,7 @@ def _with_template() -> dict[str, Any]:
 
 
 def _read(name: str) -> list[dict[str, Any]]:
-    with Path(os.environ.get("BENCHMARK_DATA", "."), name).open(encoding="utf-8") as file:
+    with data_file(name).open(encoding="utf-8") as file:
         rows = map(json.loads, file) if name.endswith(".jsonl") else json.load(file)
         return list(islice(rows, 4 if bench.tiny else None))
 
@@ -135,20 +136,6 @@ def _as_one_sequence(rows: list[dict[str, Any]], changes: dict[str, Any]) -> lis
     encoded = prepare(recipe, load_tokenizer(recipe)).train
     sizes = [(Forest([row], Sharing(1)).token_count - row.target_count, row.target_count) for row in encoded]
     return [_after_prompts(1, 1, *size)[0] for size in sizes]
-
-
-def _plain_step(model: Any, rows: list[dict[str, Any]]) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
-    inputs = {key: torch.tensor([row[key] for row in rows], device=bench.DEVICE) for key in rows[0]}
-
-    def step() -> None:
-        with torch.autocast(bench.DEVICE.type, torch.bfloat16, enabled=bench.ON_GPU):
-            loss = model(**inputs, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
 
 
 WORKS: dict[str, Callable[[int, int, int], Work]] = {

@@ -31,7 +31,7 @@ def step(contender: str, method: dict[str, Any] | None = None, **options: Any) -
         rows = [{"input_ids": row, "labels": row} for row in ids.tolist()]
         changes = {"data.eval": 0, "train.lr": 1e-5} | (method or {})
         return setup.measure(lambda tick: train_areno(contender, setup, changes, tick, train_data=rows))
-    return setup.measure(bench.repeating(plain_step(peer_model(contender, setup), ids.to(bench.DEVICE))))
+    return setup.measure(bench.repeating(plain_step(peer_model(contender, setup), ids, labels=ids)))
 
 
 def distill(contender: str, teacher: str, **options: Any) -> Figures:
@@ -50,12 +50,13 @@ def distill(contender: str, teacher: str, **options: Any) -> Figures:
     return setup.measure(bench.repeating(lambda: model(input_ids=ids, labels=ids, use_cache=False)))
 
 
-def plain_step(model: Any, ids: torch.Tensor) -> Callable[[], None]:
+def plain_step(model: Any, ids: torch.Tensor, labels: torch.Tensor) -> Callable[[], None]:
+    ids, labels = ids.to(bench.DEVICE), labels.to(bench.DEVICE)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
 
     def step() -> None:
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=bench.ON_GPU):
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss = model(input_ids=ids, labels=labels, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -24,11 +24,15 @@ GROUP = 8
 WINDOWS = 4
 
 
-def read(name: str) -> list[dict[str, Any]]:
+def data_file(name: str) -> Path:
     path = Path(os.environ.get("BENCHMARK_DATA", "."), name)
     if not path.is_file():
         raise FileNotFoundError(f"there is no {path}. Set BENCHMARK_DATA to its folder")
-    with path.open(encoding="utf-8") as file:
+    return path
+
+
+def read(name: str) -> list[dict[str, Any]]:
+    with data_file(name).open(encoding="utf-8") as file:
         if bench.tiny:
             return [json.loads(line, object_hook=_shortened) for line in islice(file, 40)]
         return list(map(json.loads, file))
