@@ -11,6 +11,8 @@ area is needed, and a later request that extends its tokens goes on from there.
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +22,13 @@ from areno.inference.decoder import Decoder
 from areno.ops.decoding import choose
 from areno.ops.decoding.cache import NEW, PAST, Place
 
-PROMPT_TOKENS = 4096
+PROMPT_TOKENS = 8192
 """In one pass, with padding. A longer prompt goes alone."""
 STEPS_AHEAD = {"cuda": 8}
 """How many steps the host queues before it looks at their tokens. A row that ends in between idles."""
-REFILL = 1 / 8
+STEPS_MEANWHILE = {"cuda": 16}
+"""And how many before it reads more prompts. To launch that pass takes longer than to run it, and they fill the gap."""
+REFILL = 1 / 16
 """The share of slots that must be free before more prompts are read, since all other rows wait for that."""
 
 Finished = Iterator[tuple[Request, Completion]]
@@ -34,7 +38,7 @@ Finished = Iterator[tuple[Request, Completion]]
 class _Row:
     request: Request
     place: Place
-    draws: Tensor
+    draws: list[float]
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -43,6 +47,17 @@ class _Row:
         """Once it has a token. The last one is yet to pass through the model."""
         return len(self.request.prompt) + len(self.ids) - 1
 
+    def extend(self, tokens: list[int], logprobs: list[float], sampling: Sampling) -> Completion | None:
+        """Takes the tokens up to its last, and gives its completion if that is among them."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            self.ids.append(token)
+            self.logprobs.append(logprob)
+            if sampling.show:
+                sampling.show(token)
+            if token in sampling.stop_ids or len(self.ids) == self.request.limit:
+                return Completion([*self.ids], token not in sampling.stop_ids, self.logprobs)
+        return None
+
     def leads_to(self, request: Request, room: int) -> bool:
         prompt, count = request.prompt, len(self.request.prompt)
         if len(prompt) <= self.cached or len(prompt) + request.limit - self.place.prompt_length > room:
@@ -50,11 +65,19 @@ class _Row:
         return prompt[count : self.cached] == self.ids[:-1] and prompt[:count] == self.request.prompt
 
 
+class _Queued(NamedTuple):
+    """Tokens that the device may still be working on: for each step, those of the rows and their log-probabilities."""
+
+    rows: list[_Row]
+    steps: list[tuple[Tensor, Tensor]]
+
+
 class Batcher:
     """What it keeps from one call to the next holds only while the weights stay as they are."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self._steps_ahead = decoder, STEPS_AHEAD.get(decoder.device.type, 1)
+        self._steps_meanwhile = STEPS_MEANWHILE.get(decoder.device.type, 0)
         self._running: list[_Row] = []
         self._finished: list[_Row] = []
         self._room = 0
@@ -72,9 +95,9 @@ class Batcher:
                 resumed.append([self._row(request, earlier.place._replace(past=earlier.cached))])
             else:
                 fresh[tuple(request.prompt)].append(request)
-        yield from self._start(resumed, sampling)
+        yield from self._take(self._start(resumed, sampling), sampling)
         while self._running:
-            yield from self._advance(sampling)
+            yield from self._take(self._advance(self._steps_ahead, sampling), sampling)
         if fresh:
             groups = [own[at : at + most_rows] for own in fresh.values() for at in range(0, len(own), most_rows)]
             yield from self._complete_afresh(deque(groups), sampling, min(most_rows, len(requests) - len(resumed)))
@@ -87,9 +110,11 @@ class Batcher:
             free = sorted({*range(slots)} - {row.place.slot for row in self._running})
             if waiting and len(free) >= max(len(waiting[0]), REFILL * slots):
                 starts = {*range(0, areas * width, width)} - {row.place.prompt_start for row in self._running}
-                yield from self._start(self._seat(waiting, deque(free), sorted(starts), areas * width), sampling)
+                groups = self._seat(waiting, deque(free), sorted(starts), areas * width)
+                queued = self._advance(self._steps_meanwhile, sampling) + self._start(groups, sampling)
             else:
-                yield from self._advance(sampling)
+                queued = self._advance(self._steps_ahead, sampling)
+            yield from self._take(queued, sampling)
 
     def _seat(self, waiting: deque[list[Request]], free: deque[int], starts: list[int], own: int) -> list[list[_Row]]:
         """Takes as many groups from `waiting` as there are free slots for. The slots' areas begin at `own`."""
@@ -108,56 +133,53 @@ class Batcher:
         return groups
 
     def _row(self, request: Request, place: Place) -> _Row:
-        return _Row(request, place, request.draws(request.limit + self._steps_ahead))
+        return _Row(request, place, request.draws(request.limit + self._steps_ahead + self._steps_meanwhile).tolist())
 
-    def _start(self, groups: list[list[_Row]], sampling: Sampling) -> Finished:
+    def _start(self, groups: list[list[_Row]], sampling: Sampling) -> list[_Queued]:
         """Reads what the cache lacks of each group's prompt, and gives every row its first token."""
 
         def piece(group: list[_Row]) -> list[int]:
             return group[0].request.prompt[group[0].place.past :]
 
-        groups = sorted(groups, key=lambda group: -len(piece(group)))
+        groups, decoder, queued = sorted(groups, key=lambda group: -len(piece(group))), self.decoder, []
         while groups:
             width = len(piece(groups[0]))
             now = [group for group in groups[: max(PROMPT_TOKENS // width, 1)] if 2 * len(piece(group)) > width]
-            groups, rows = groups[len(now) :], [row for group in now for row in group]
-            logits = self.decoder.read(list(map(piece, now)), [group[0].place for group in now])
+            groups, rows = groups[len(now) :], list(chain(*now))
+            logits = decoder.read(list(map(piece, now)), [group[0].place for group in now])
             if others := [(group[0].place.slot, row.place.slot) for group in now for row in group[1:]]:
-                self.decoder.cache.copy_states(*torch.tensor(others, device=logits.device).T)
-            logits = logits[[number for number, group in enumerate(now) for _ in group]]
-            draws = torch.stack([row.draws[0] for row in rows]).to(logits.device)
-            yield from self._take(rows, [choose(logits, draws, sampling.temperature, sampling.top_p)], sampling)
+                decoder.cache.copy_states(*decoder.sent(others).T)
+                logits = logits[decoder.sent([number for number, group in enumerate(now) for _ in group])]
+            draws = decoder.sent([row.draws[0] for row in rows], torch.float32)
+            queued.append(_Queued(rows, [choose(logits, draws, sampling.temperature, sampling.top_p)]))
+        return queued
 
-    def _advance(self, sampling: Sampling) -> Finished:
-        """A few steps for all running rows. In between, the device itself sees to it that those that end fall idle."""
-        rows, self._running, decoder = self._running, [], self.decoder
-        idle, device = decoder.rows_of_step(len(rows)) - len(rows), decoder.device
+    def _advance(self, steps: int, sampling: Sampling) -> list[_Queued]:
+        """At most so many steps for the running rows. The device itself sees to it that those that end fall idle."""
+        rows, decoder = self._running, self.decoder
+        left = [row.request.limit - len(row.ids) for row in rows]
+        if not (steps := min(steps, max(left, default=0))):
+            return []
+        self._running, idle = [], decoder.rows_of_step(len(rows)) - len(rows)
         table = decoder.table([row.place._replace(past=row.cached, new=1) for row in rows] + [Place()] * idle)
-        left = [row.request.limit - len(row.ids) for row in rows] + [0] * idle
-        steps = min(self._steps_ahead, max(left))
-        goes_on = (torch.arange(1, steps + 1)[:, None] < torch.tensor(left)).to(device)
-        draws = torch.stack([row.draws[len(row.ids) :][:steps] for row in rows] + [torch.ones(steps)] * idle, 1)
-        tokens = torch.tensor([row.ids[-1] for row in rows] + [0] * idle, device=device)
-        stop_ids, chosen = tokens.new_tensor(list(sampling.stop_ids)), []
-        for own_draws, has_room in zip(draws.to(device), goes_on, strict=True):
+        draws = [row.draws[len(row.ids) : len(row.ids) + steps] for row in rows] + [[1.0] * steps] * idle
+        tokens, room = decoder.sent([[row.ids[-1] for row in rows] + [0] * idle, left + [0] * idle])
+        goes_on = torch.arange(1, steps + 1, device=decoder.device)[:, None] < room
+        stop_ids, chosen = decoder.sent(list(sampling.stop_ids)), []
+        for own_draws, has_room in zip(decoder.sent(draws, torch.float32).T.contiguous(), goes_on, strict=True):
             tokens, logprobs = choose(decoder.step(tokens, table), own_draws, sampling.temperature, sampling.top_p)
             chosen.append((tokens, logprobs))
-            table[:, PAST] += table[:, NEW]
-            table[:, NEW] *= has_room & (tokens[:, None] != stop_ids).all(1)
-        yield from self._take(rows, chosen, sampling)
+            table[:, PAST].add_(table[:, NEW])
+            table[:, NEW].mul_(has_room & (tokens[:, None] != stop_ids).all(1))
+        return [_Queued(rows, chosen)]
 
-    def _take(self, rows: list[_Row], chosen: list[tuple[Tensor, Tensor]], sampling: Sampling) -> Finished:
-        """Adds each step's tokens and log-probabilities to the rows. Those that have not ended are then running."""
-        tokens, logprobs = (torch.stack(steps, 1).tolist() for steps in zip(*chosen, strict=True))
-        for row, *own in zip(rows, tokens, logprobs, strict=False):
-            for token, logprob in zip(*own, strict=True):
-                row.ids.append(token)
-                row.logprobs.append(logprob)
-                if sampling.show:
-                    sampling.show(token)
-                if token in sampling.stop_ids or len(row.ids) == row.request.limit:
+    def _take(self, queued: list[_Queued], sampling: Sampling) -> Finished:
+        """Waits for the tokens, and adds them to their rows. Those that have not ended are then running."""
+        for rows, steps in queued:
+            tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*steps, strict=True))
+            for row, *own in zip(rows, tokens, logprobs, strict=False):
+                if completion := row.extend(*own, sampling):
                     self._finished.append(row)
-                    yield row.request, Completion([*row.ids], token not in sampling.stop_ids, row.logprobs)
-                    break
-            else:
-                self._running.append(row)
+                    yield row.request, completion
+                else:
+                    self._running.append(row)

@@ -43,12 +43,17 @@ class Decoder:
     def read(self, pieces: Sequence[Sequence[int]], places: Sequence[Place]) -> Tensor:
         """The logits [rows, vocabulary] after each row's piece of ids."""
         width = max(map(len, pieces))
-        ids = torch.tensor([[*piece, *[0] * (width - len(piece))] for piece in pieces], device=self.device)
+        ids = self.sent([[*piece, *[0] * (width - len(piece))] for piece in pieces])
         table = self.table([place._replace(new=len(piece)) for place, piece in zip(places, pieces, strict=True)])
         return _forward(self.root, self.cache, ids, table, is_opening=not any(place.past for place in places))
 
     def table(self, places: Sequence[Place]) -> Tensor:
-        return torch.tensor(places, dtype=torch.int32, device=self.device)
+        return self.sent(places, torch.int32)
+
+    def sent(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
+        """On the device, without waiting for the work that it has queued."""
+        on_host = torch.tensor(values, dtype=dtype, pin_memory=self.device.type == "cuda")
+        return on_host.to(self.device, non_blocking=self.device.type == "cuda")
 
     def rows_of_step(self, count: int) -> int:
         """What a step of `count` rows must be padded to, with idle ones."""

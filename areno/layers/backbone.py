@@ -57,7 +57,7 @@ class Backbone(Role):
         if inputs is None or (documents is None and positions is not None and positions.ndim != 2):
             return _run(module, kwargs, documents)
 
-        if documents is None and positions is not None:
+        if documents is None and positions is not None and "continuation" not in kwargs:
             documents = Documents.from_positions(positions.expand(inputs.shape[:2]))
         # One cache cannot serve several documents. Looking for borders waits for the GPU, but training never gets here.
         if _wants_cache(module, kwargs) and (documents is None or not documents.seq_idx.any()):

@@ -27,6 +27,12 @@ def both(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def below(index: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """index < SIZE, as a constant where whole tiles make up SIZE."""
+    return tl.full(index.shape, True, tl.int1) if SIZE // TILE * TILE == SIZE else index < SIZE
+
+
+@triton.jit
 def store(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor = None) -> None:
     """Store float32 `x`, rounded to the pointer's dtype."""
     tl.store(pointer, narrow(x, pointer.dtype.element_ty), mask=mask)

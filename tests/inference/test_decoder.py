@@ -53,6 +53,7 @@ def passes(model):
 def as_on_a_gpu(monkeypatch):
     """Steps are queued ahead, and padded with idle rows."""
     monkeypatch.setitem(batching.STEPS_AHEAD, "cpu", 3)
+    monkeypatch.setitem(batching.STEPS_MEANWHILE, "cpu", 5)
     monkeypatch.setattr(Decoder, "rows_of_step", lambda _, count: count + 1)
 
 
@@ -97,7 +98,9 @@ def test_a_group_reads_its_prompt_once_and_keeps_one_copy_of_it(monkeypatch):
     assert sizes == [21 + 8 * 3, 0]
 
 
-def test_a_waiting_row_takes_the_slot_of_one_that_has_ended():
+def test_a_waiting_row_takes_the_slot_of_one_that_has_ended(monkeypatch):
+    monkeypatch.setattr(batching, "STEPS_AHEAD", {})
+    monkeypatch.setattr(batching, "STEPS_MEANWHILE", {})
     model, _ = both("llama")
     generate(model, [[3]], stop_ids=(), max_new_tokens=1)
     with passes(model) as shapes:

@@ -30,7 +30,7 @@ from areno.ops.experts.four_bit import to_nf4
 from areno.ops.frozen import fp8_kernels, nf4_kernels
 from areno.ops.frozen.dense import Dense
 from areno.ops.logprobs.divergence import Predictions, linear_divergence
-from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_mlp
+from areno.ops.lora import LARGEST_FUSED_RANK, Adapter, Gate, Projection, lora_linear, lora_mlp
 from areno.ops.lora.gate_kernels import gate_backward
 from areno.ops.norm import closing_norm
 from areno.ops.picks import pick
@@ -92,7 +92,7 @@ def products(dtype):
     def projection(width, *heights, rank):
         rank //= len(heights)
         adapters = tuple(Adapter(wide(rank, width), wide(height, rank), 2.0) for height in heights)
-        return Projection(Dense((tensor(sum(heights), width).detach(),)), adapters)
+        return Projection(Dense(tensor(sum(heights), width).detach().split(heights)), adapters)
 
     for dim in (64, 128, 256, 512) if half else (512,):
         both_ways(causal_attention(*(tensor(1, 8, 2, dim) for _ in "qkv"), DOCUMENTS, scale=0.1))
@@ -103,6 +103,8 @@ def products(dtype):
     for rank in (32, LARGEST_FUSED_RANK) if half else (LARGEST_FUSED_RANK,):
         gate_up, down = projection(64, 256, 256, rank=rank), projection(256, 64, rank=rank)
         both_ways(lora_mlp(tensor(8, 64), gate_up, down, Gate("silu")))
+    with torch.no_grad():
+        lora_linear(tensor(64, 1, 4096), projection(4096, 256, 64, rank=2 * LARGEST_FUSED_RANK))
     gate_up = experts.Projection(to_nf4(tensor(2, 512, 256).detach()))
     down = experts.Projection(tensor(2, 256, 256).detach(), Adapter(wide(2, 32, 256), wide(2, 256, 32), 2.0))
     chosen = torch.zeros(8, 1, dtype=torch.long)

@@ -125,9 +125,9 @@ def test_quantized_experts_match_float64_on_their_dequantized_weights(backend, d
 def test_a_checkpoint_gives_the_same_bits_and_does_not_repeat_the_last_product(device, monkeypatch):
     monkeypatch.setenv("ARENO_BACKEND", "triton")
     op = adapted_op(choices(5, device), *draw(device, torch.float32, (EXPERTS, 32, 16), (EXPERTS, 16, 16)), SWIGLU)
-    inputs, sums = adapted_inputs(device, torch.float32, 5, 16, 16, 4), Mock(wraps=fused.sum_choices)
+    inputs, sums = adapted_inputs(device, torch.float32, 5, 16, 16, 4), Mock(wraps=fused.sum_parts)
     expected = outputs_and_gradients(op, inputs)
-    monkeypatch.setattr(fused, "sum_choices", sums)
+    monkeypatch.setattr(fused, "sum_parts", sums)
     assert all(map(torch.equal, outputs_and_gradients(partial(checkpoint, op, use_reentrant=False), inputs), expected))
     assert sums.call_count == 2  # of y and of dx
 

@@ -41,6 +41,30 @@ def test_siblings_match_their_separate_formulas(dtype, backend, device):
     )
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width", "heights", "rank"),
+    [
+        (torch.bfloat16, 3, 200, (70, 24, 8), 6),
+        (torch.float16, 70, 40, (16,), 32),
+        (torch.float32, 1, 64, (8, 40), 16),
+        pytest.param(torch.bfloat16, 64, 2048, (2048, 512, 512), 16, marks=pytest.mark.gpu),
+        pytest.param(torch.bfloat16, 128, 1024, (8192, 8192), 64, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_decoding_step_matches_the_formulas(dtype, rows, width, heights, rank, backend, device, monkeypatch):
+    """As in a run, the factors are in float32. The kernel reads them as they are."""
+    if backend == "triton":
+        monkeypatch.setattr("areno.ops.lora.stack_adapters", None)
+    weights, factors = matrices(width, heights, rank, device, dtype)
+    x = torch.randn(rows, 1, 2 * width, device=device, dtype=dtype)[..., :width]
+    bias = torch.randn(sum(heights), device=device, dtype=dtype)
+    actual = lora_linear(x, projection(weights, [factor.float() for factor in factors])._replace(bias=bias))
+    truth = formula(x.double(), weights, [factor.double() for factor in factors]) + bias
+    assert actual.shape == truth.shape
+    assert relative_error(actual, truth) <= 2 * relative_error(formula(x, weights, factors) + bias, truth)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("rows", "heights", "rank"),

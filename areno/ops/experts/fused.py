@@ -17,9 +17,10 @@ from areno.ops.backend import dense
 from areno.ops.experts.four_bit import FourBit
 from areno.ops.experts.kernels.gradients import outer, transposed
 from areno.ops.experts.kernels.product import Product
-from areno.ops.experts.kernels.rows import Rows, sort_rows, sum_choices
+from areno.ops.experts.kernels.rows import Rows, sort_rows
 from areno.ops.experts.kernels.tiling import Tiling, tiling_for
 from areno.ops.experts.projection import Projection
+from areno.ops.sums import sum_parts
 
 
 def fused_mlp(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Projection, down: Projection, gate: Gate) -> Tensor:
@@ -27,7 +28,7 @@ def fused_mlp(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Projection, do
     plan = _Plan(sort_rows(chosen, down.weight.shape[0], tiling.rows), tiling, gate, torch.is_grad_enabled())
     y, last = _Mlp.apply(plan, x.contiguous(), shares.contiguous(), dense(gate_up.bias), *_flat(gate_up), *_flat(down))
     # A checkpointed layer's second run stops once all is saved. The last product comes after that, and so is spared.
-    sum_choices(last.result(to_choices=True), plan.rows.k, y)
+    sum_parts(last.result(to_choices=True), plan.rows.k, y)
     return y
 
 
@@ -133,7 +134,7 @@ class _Mlp(torch.autograd.Function):
         first = gate_up.product(dz, plan, backward=True)
         if ctx.needs_input_grad[1]:
             dx = torch.empty_like(dy)
-            sum_choices(first.result(to_choices=True), plan.rows.k, dx)
+            sum_parts(first.result(to_choices=True), plan.rows.k, dx)
         of_gate_up = gate_up.gradients(x, low1, dz, first.low, plan, gate_up_dtypes)
         if bias_dtype:
             dbias, ones = dz.new_empty(len(plan.rows.spans), dz.shape[1], dtype=bias_dtype), dz.new_ones(len(dz), 1)

@@ -19,11 +19,15 @@ class Adapter(NamedTuple):
     scale: float
 
 
+def are_alike(adapters: Sequence[Adapter]) -> bool:
+    """Whether they have one rank and one dtype."""
+    return len({(adapter.a.dtype, len(adapter.a)) for adapter in adapters}) == 1
+
+
 def stack_adapters(adapters: Sequence[Adapter], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """(a, b) in `dtype`: the a matrices one below the other, and the scaled b matrices along a diagonal."""
     a_parts, b_parts, scales = zip(*adapters, strict=True)
-    alike = len({(part.dtype, len(part)) for part in a_parts}) == 1
-    if use_triton(a_parts[0]) and alike and not torch.compiler.is_compiling():  # a compiler fuses the lines below
+    if use_triton(a_parts[0]) and are_alike(adapters) and not torch.compiler.is_compiling():  # which fuses the rest
         from areno.ops.lora.stack_kernels import StackAdapters
 
         return StackAdapters.apply(dtype, scales, *a_parts, *b_parts)

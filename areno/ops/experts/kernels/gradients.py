@@ -10,10 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import ceil_div
-from areno.ops.device import dot, store
+from areno.ops.device import below, dot, store
 from areno.ops.experts.kernels.rows import Rows
 from areno.ops.experts.kernels.tiling import Tile, fitted
-from areno.ops.experts.kernels.weights import below
 from areno.ops.launch import Relaunched
 
 

@@ -20,11 +20,11 @@ from torch import Tensor
 from areno.ops.activation import Gate
 from areno.ops.activation.formulas import gated_and_slopes
 from areno.ops.backend import ceil_div
-from areno.ops.device import dot, store
+from areno.ops.device import below, dot, store
 from areno.ops.experts.four_bit import FourBit
 from areno.ops.experts.kernels.rows import Rows
 from areno.ops.experts.kernels.tiling import RANK_DEPTH, Tile, fitted
-from areno.ops.experts.kernels.weights import Matrix, below, load_weights, stored, tile_outputs
+from areno.ops.experts.kernels.weights import Matrix, load_weights, stored, tile_outputs
 from areno.ops.launch import Relaunched
 
 

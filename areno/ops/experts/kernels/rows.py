@@ -1,4 +1,4 @@
-"""Sorts the tokens' choices by expert, and sums each token's results. A *row* is one choice, at its sorted place.
+"""Sorts the tokens' choices by expert. A *row* is one choice, at its sorted place.
 
 An expert's rows are cut into tiles. How many there are is known only on the device, so they get slots by a bound:
 those of expert e start at slot `first row // tile + e`. A slot that is left over holds no rows.
@@ -11,11 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from areno.ops.backend import ceil_div
-from areno.ops.device import store
 from areno.ops.launch import Relaunched
 
-CHOICES, COLUMNS = 4096, 1024
+CHOICES = 4096
 
 
 class Rows(NamedTuple):
@@ -61,18 +59,3 @@ def sort_rows(chosen: Tensor, experts: int, tile: int) -> Rows:
     slots = order.new_zeros(count // tile + experts, 3)
     _sort[(experts,)](chosen.contiguous(), order, spans, slots, count, tile, CHOICES, num_warps=16)
     return Rows(order, spans, slots, tile, chosen.shape[1])
-
-
-@Relaunched
-@triton.jit
-def _sum(PARTS: tl.tensor, Y: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
-    for choice in tl.static_range(K):
-        total += tl.load(PARTS + (token * K + choice) * WIDTH + column, column < WIDTH).to(tl.float32)
-    store(Y + token * WIDTH + column, total, column < WIDTH)
-
-
-def sum_choices(parts: Tensor, k: int, y: Tensor) -> None:
-    """Fills y [tokens, width] from [tokens · k, width], which is in the order of the choices."""
-    _sum[len(y), ceil_div(y.shape[1], COLUMNS)](parts, y, k, y.shape[1], COLUMNS)

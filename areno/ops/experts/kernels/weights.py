@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from areno.ops.device import narrow
+from areno.ops.device import below, narrow
 from areno.ops.experts.four_bit import LEVELS, SMALLEST_BLOCK, FourBit
 
 _HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret and not torch.version.hip)
@@ -58,12 +58,6 @@ def stored(weight: Tensor | FourBit, backward: bool, matrix: Matrix, tma: bool) 
     lines = [matrix.columns // matrix.parts, matrix.depth] if matrix.by_output else [matrix.depth, matrix.columns]
     in_parts = weight.view(len(weight) * matrix.parts, -1, weight.shape[2])
     return TensorDescriptor.from_tensor(in_parts, [matrix.parts, *lines]), None, matrix
-
-
-@triton.jit
-def below(index: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """index < SIZE, as a constant where whole tiles make up SIZE."""
-    return tl.full(index.shape, True, tl.int1) if SIZE // TILE * TILE == SIZE else index < SIZE
 
 
 @triton.jit
