@@ -15,12 +15,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 # torch
 
 # These walk nested tuples, mappings and transformers' outputs. torch has no public name for them.
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+# It sees each operator below autocast. torch's guide to extending it gives this name.
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 
 # Each takes lists of tensors, and launches a few kernels in all. Adapters are hundreds of small matrices.
 foreach_add_: Callable[..., None] = torch._foreach_add_

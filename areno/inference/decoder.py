@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from areno.engine.registry import unwrapped
-from areno.inference.replay import Replayed
+from areno.engine.replay import Replayed
 from areno.layers.head import Head
 from areno.layers.role import role_of
 from areno.ops.backend import power_of_two

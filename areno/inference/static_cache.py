@@ -18,7 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from areno import compat
-from areno.inference.replay import Replayed
+from areno.engine.replay import Replayed
 from areno.ops.backend import compute_dtype
 
 DECODING = "areno_decoding"

@@ -19,6 +19,7 @@ from areno.data.prefixes import Forest
 from areno.engine import Scores
 from areno.errors import RunStoppedError
 from areno.models.precision import autocast
+from areno.models.vision.graphs import TowerGraphs
 from areno.models.vision.tower import images_of
 from areno.trainer.distributed import parallel
 from areno.trainer.distributed.devices import Devices
@@ -79,6 +80,8 @@ class Learner:
             self.plan, self.graphs = replace(self.plan, cuda_graphs=()), None
             gc.collect()
             torch.cuda.empty_cache()
+        if self.scorer.tower and self.graphs:
+            self.scorer.tower.graphs = TowerGraphs()
         self.scorer.train()
 
     def passes(self, rows: Sequence[Row]) -> Iterator[Pass]:
@@ -170,6 +173,8 @@ class Learner:
         plan = self.plan
         if plan.cuda_graphs:
             self.plan, self.graphs, change = replace(plan, cuda_graphs=()), None, "without CUDA graphs"
+            if self.scorer.tower:
+                self.scorer.tower.graphs = None
         elif plan.kept_layers:
             self.plan = replace(plan, kept_layers=plan.kept_layers // 2)
             change = f"with {plan.kept_layers - self.plan.kept_layers} more layers recomputed"

@@ -118,7 +118,7 @@ def measure(loop: Loop, warm: int, timed: int, profiled: int) -> Figures:
         yield from range(timed)
         synchronize()
         figures["ms"] = digits(1e3 * (time.perf_counter() - start) / timed)
-        if ON_GPU or tiny:
+        if profiled and (ON_GPU or tiny):
             with profile(activities=[ProfilerActivity.CUDA if ON_GPU else ProfilerActivity.CPU]) as profiler:
                 yield from range(profiled)
                 synchronize()

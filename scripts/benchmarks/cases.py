@@ -98,8 +98,8 @@ CASES = {
         training("llama-1b", "areno stock", **SAMPLING, new_tokens=(256, 256), gib=8),
         training("qwen3.5-0.8b", "areno", **SAMPLING, new_tokens=(256, 256), gib=8),
         training("llama-8b", "areno stock", **SAMPLING, new_tokens=(256, 256), gib=24),
-        training("llama-1b", "areno", "equal", **SAMPLING, batches=8, new_tokens=(528, 528), gib=8),
-        training("llama-1b", "areno", "spread", **SAMPLING, batches=8, new_tokens=(32, 1024), gib=8),
+        training("llama-1b", "areno", "equal", **SAMPLING, batches=2, profiled=0, new_tokens=(528, 528), gib=8),
+        training("llama-1b", "areno", "spread", **SAMPLING, batches=16, profiled=0, new_tokens=(32, 1024), gib=8),
     ]),
     "grpo": Case("4 prompts a step, with 8 completions each", "trainers.grpo", FEW_ROWS | {"new_tokens": 4}, [
         training("llama-1b", "areno trl", rows=4, new_tokens=128, warm=1, timed=2, gib=22),

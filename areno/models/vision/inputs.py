@@ -71,7 +71,7 @@ def _features(ids: Tensor, images: Sequence[Image], tower: Tower) -> dict[str, T
     width = tower.root.config.get_text_config().hidden_size
     features = torch.zeros(tower.depth, len(flat), width, dtype=tower.dtype, device=tower.device)
     if images:
-        slots = mask.nonzero()[:, 0].to(tower.device, non_blocking=True)
+        slots = tower.pinned(mask.nonzero()[:, 0]).to(tower.device, non_blocking=True)
         features.index_copy_(1, slots, torch.cat(tower.features(images), 1))
     return {FEATURES: features.unflatten(1, ids.shape), MASK: mask.view(ids.shape)}
 

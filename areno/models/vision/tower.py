@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -22,11 +23,13 @@ from areno.engine.wrappers import is_wrapper, vision_towers
 from areno.errors import InputError
 from areno.models.precision import autocast, chosen_dtype
 from areno.models.vision.cache import FeatureCache
+from areno.models.vision.graphs import TowerGraphs
 from areno.recipe.schema import Model
 
 BYTES_AHEAD = 2**28
 """Of pixels and features that wait for their turn."""
 MOST_AHEAD = 64
+PIXELS = "pixel_values"
 
 Prepared = Tensor | dict[str, Tensor]
 """An image's features from the cache, or else the tower's inputs."""
@@ -61,8 +64,11 @@ class Tower:
         self.later: list[Image] = []
         """Those of the next step, to be decoded once the expected ones are."""
         self._parts = list(vision_towers(root).values())
-        self.trains = any(weight.requires_grad for part in self._parts for weight in part.parameters())
+        weights = [weight for part in self._parts for weight in part.parameters()]
+        self.trains = any(weight.requires_grad for weight in weights)
         """If so, features carry gradients, and none are kept."""
+        self.graphs: TowerGraphs | None = None
+        self._weights_dtype = next(weight.dtype for weight in weights if weight.is_floating_point())
         self._arguments = inspect.signature(root.model.get_image_features).parameters.keys()
         self._cache = FeatureCache(cache_folder().with_name("features"), most_bytes())
         self._threads = ThreadPoolExecutor(THREADS)
@@ -95,9 +101,12 @@ class Tower:
             return checkpoint(self._compute, image, prepared, use_reentrant=False)
         features = self._compute(image, prepared)
         self._writes.append(self._threads.submit(self._cache.put, image, features))  # the copy waits for the device
-        while self._writes and (self._writes[0].done() or len(self._writes) > MOST_AHEAD or self.device.type == "cpu"):
-            self._writes.popleft().result()
+        self._finish_writes(but=MOST_AHEAD if self.device.type == "cuda" else 0)
         return features
+
+    def _finish_writes(self, but: int) -> None:
+        while self._writes and (self._writes[0].done() or len(self._writes) > but):
+            self._writes.popleft().result()
 
     def _prepared(self, image: Image) -> Prepared:
         """The one place where the host waits for an image."""
@@ -111,24 +120,35 @@ class Tower:
 
     def _prepare(self, image: Image) -> Prepared:
         if (features := self._cache.get(image)) is not None:
-            return features
-        made = self.processor.tensors(image)
-        return {name: tensor for name, tensor in made.items() if name in self._arguments}
+            return self.pinned(features)
+        made = {name: own for name, own in self.processor.tensors(image).items() if name in self._arguments}
+        made[PIXELS] = made[PIXELS].to(self._weights_dtype)
+        return {name: self.pinned(own) for name, own in made.items()}
+
+    def pinned(self, x: Tensor) -> Tensor:
+        """A copy from any other memory waits for all that the GPU has queued."""
+        return x.pin_memory() if self.device.type == "cuda" else x
 
     def _compute(self, image: Image, inputs: dict[str, Tensor]) -> Tensor:
         self._to_device()
-        dtype = next(own.dtype for part in self._parts for own in part.parameters() if own.is_floating_point())
         inputs = {name: own.to(self.device, non_blocking=True) for name, own in inputs.items()}
-        inputs = {name: own.to(dtype) if own.is_floating_point() else own for name, own in inputs.items()}
-        with autocast(self.device, self.dtype):
-            output = self.root.model.get_image_features(**inputs, return_dict=True)
-        depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        features = torch.stack([torch.cat([part.flatten(0, -2) for part in tree_leaves(own)]) for own in depths])
+        pixels, forward = inputs.pop(PIXELS), partial(self._forward, inputs)
+        if self.graphs and self.graphs.is_due(image.size, pixels):
+            self._finish_writes(but=0)  # a thread that waits for the GPU would be taken for the tower
+            self.graphs.record(image.size, forward, pixels)
+        features = self.graphs.run(image.size, forward, pixels) if self.graphs else forward(pixels)
         if features.shape[1] != image.token_count:
             raise InputError(
                 f"the tower makes {features.shape[1]} features of the image {image.name}, but the processor "
                 f"{image.token_count} tokens. Check `model.processor`."
             )
+        return features
+
+    def _forward(self, others: dict[str, Tensor], pixels: Tensor) -> Tensor:
+        with autocast(self.device, self.dtype):
+            output = self.root.model.get_image_features(**{PIXELS: pixels}, **others, return_dict=True)
+        depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        features = torch.stack([torch.cat([part.flatten(0, -2) for part in tree_leaves(own)]) for own in depths])
         return features.to(self.dtype)
 
     def _to_device(self) -> None:

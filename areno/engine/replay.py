@@ -1,4 +1,4 @@
-"""A decoding step as a CUDA graph. It is hundreds of tiny kernels, which take far longer to launch than to run."""
+"""A pass without gradients as a CUDA graph, for one whose many short kernels take longer to launch than to run."""
 
 from collections.abc import Callable
 from typing import Any
