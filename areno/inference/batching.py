@@ -177,8 +177,8 @@ class Batcher:
         """Waits for the tokens, and adds them to their rows. Those that have not ended are then running."""
         for rows, steps in queued:
             tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*steps, strict=True))
-            for row, *own in zip(rows, tokens, logprobs, strict=False):
-                if completion := row.extend(*own, sampling):
+            for row, own_tokens, own_logprobs in zip(rows, tokens, logprobs, strict=False):
+                if completion := row.extend(own_tokens, own_logprobs, sampling):
                     self._finished.append(row)
                     yield row.request, completion
                 else:
