@@ -35,6 +35,8 @@ class Needs:
     """Whether to compute `scores.entropy`, which takes the head's product again."""
     temperature: float = 1.0
     """Divides the logits."""
+    float32_logits: bool = False
+    """Whether `scores.logprobs` come from logits that are not rounded to half precision, as the sampler's do."""
     teacher: Teacher | None = None
     """Internal. With one, the gradient goes through `scores.divergence`, and `scores.logprobs` is only to be read."""
 
@@ -71,7 +73,7 @@ def score(
         if teacher and taught:
             divergence, logprobs = head.divergence(root, states, targets, taught, teacher.divergence, temperature)
         else:
-            logprobs = head.logprobs(root, states, targets, needs.summed, temperature)
+            logprobs = head.logprobs(root, states, targets, needs.summed, temperature, needs.float32_logits)
         entropy = head.in_chunks(target_entropy, root, states, targets, temperature) if needs.entropy else None
     else:
         logits = widen(states) if temperature == 1 else widen(states) / temperature

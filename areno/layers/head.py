@@ -20,7 +20,7 @@ from areno.layers.role import Role, has_cache, role_of, stock
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import compute_dtype
 from areno.ops.logprobs import linear_logprobs
-from areno.ops.logprobs.chunked import chunks
+from areno.ops.logprobs.chunked import chunks, wide_linear
 from areno.ops.logprobs.divergence import Predictions, linear_divergence
 from areno.ops.logprobs.reference import IGNORED, Kind, capped, divergence
 
@@ -66,20 +66,30 @@ class Head(Role):
         kwargs = {name: value for name, value in inputs.items() if value is not None and name != "logits_to_keep"}
         return module.get_submodule(self.backbone)(**{**kwargs, "use_cache": False, "return_dict": True})
 
-    def logprobs(self, module: Any, hidden: Tensor, targets: Tensor, summed: bool, temperature: float = 1.0) -> Tensor:
+    def logprobs(
+        self,
+        module: Any,
+        hidden: Tensor,
+        targets: Tensor,
+        summed: bool,
+        temperature: float = 1.0,
+        float32_logits: bool = False,
+    ) -> Tensor:
         """[rows, width] and [rows] to float32 [rows], or to their sum."""
         if is_plain_linear(head := module.get_output_embeddings()):
             scale, softcap = self._scale_and_softcap(module, temperature)
             return linear_logprobs(
-                hidden, head.weight, targets, bias=head.bias, scale=scale, softcap=softcap, summed=summed
-            )
-        # The head has an adapter, a wrapper or a hook, so it must be called.
+                hidden, head.weight, targets, bias=head.bias, scale=scale, softcap=softcap, summed=summed,
+                float32_logits=float32_logits,
+            )  # fmt: skip
+        # The head has an adapter, a wrapper or a hook, so it must be called, and rounds its logits.
         logprobs = self.in_chunks(target_logprobs, module, hidden, targets, temperature)
         return logprobs.sum() if summed else logprobs
 
     def logits(self, module: Any, hidden: Tensor) -> Tensor:
-        """[rows, width] to [rows, vocabulary], for the sampler."""
-        logits = module.get_output_embeddings()(hidden.to(compute_dtype(module.get_input_embeddings().weight)))
+        """[rows, width] to [rows, vocabulary], for the sampler. They are those of `logprobs` with `float32_logits`."""
+        head, hidden = module.get_output_embeddings(), hidden.to(compute_dtype(module.get_input_embeddings().weight))
+        logits = wide_linear(hidden, head.weight, head.bias) if is_plain_linear(head) else head(hidden)
         scale, softcap = self._scale_and_softcap(module, 1.0)
         return logits if scale == 1 and softcap is None else capped(logits, scale, softcap)
 

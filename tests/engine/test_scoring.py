@@ -5,6 +5,7 @@ import torch
 
 import areno
 from areno.engine import Needs, score
+from areno.layers.role import role_of
 from areno.models.conformance import tiny_model
 from areno.ops.attention.documents import Documents
 
@@ -29,6 +30,26 @@ def test_scores_and_their_gradients_are_the_same_fused_or_not(model_type, device
         torch.testing.assert_close(found, torch.nn.functional.pad(expected, (0, 1)))
         assert (torch.autograd.grad(found.sum(), weight)[0] - gradient).norm() < 1e-4 * gradient.norm()
         areno.patch(model)
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "granite"])
+@torch.no_grad()
+def test_float32_logits_are_exact_for_the_trainer_and_the_sampler(model_type, device):
+    model, ids = tiny_model(model_type).bfloat16(), torch.randint(3, 512, (1, 38), device=device)
+    areno.patch(model)
+    config, head, states = model.config, model.get_output_embeddings(), []
+    model.model.register_forward_hook(lambda module, inputs, output: states.append(output.last_hidden_state[0]))
+    predictors, needs = torch.arange(38, device=device), Needs(temperature=0.7, float32_logits=True)
+    scores = score(model, {"input_ids": ids}, borders([38], device), predictors, ids[0], needs)
+
+    truth = states[0].double() @ head.weight.double().T / getattr(config, "logits_scaling", 1)
+    if cap := getattr(config, "final_logit_softcapping", None):
+        truth = cap * torch.tanh(truth / cap)
+    torch.testing.assert_close(scores.logprobs, (truth / 0.7).log_softmax(-1)[predictors, ids[0]].float())
+    torch.testing.assert_close(role_of(model).logits(model, states[0]), truth.float())
+
+    head.register_forward_hook(lambda module, inputs, logits: 0 * logits)
+    assert not role_of(model).logits(model, states[0]).any()
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_neox", "bamba"])

@@ -119,6 +119,17 @@ def test_entropy_is_that_of_the_tempered_policy_and_top_p_reaches_the_sampler(tm
     assert tiny.metrics(run, "loss") == pytest.approx([fmean(losses)], abs=1e-4)
 
 
+def test_the_head_adds_nothing_to_the_gap_in_bfloat16(tmp_path):
+    """The layers write nothing to the stream, so the sampler and the trainer have the same hidden states."""
+    recipe = runs.grpo_recipe(tmp_path, model={"dtype": "bfloat16"}, train={"steps": 1}, data={"eval": None})
+    model = runs.stock_model(tmp_path / "model").requires_grad_(False)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    model.save_pretrained(tmp_path / "model")
+    assert max(tiny.metrics(areno.train(recipe), "sampler_gap")) < 1e-5
+
+
 def test_the_reward_rises(tmp_path):
     run = areno.train(runs.grpo_recipe(tmp_path, lora=False, train={"steps": 12}, grpo={"group_size": 8}))
     before, after = tiny.metrics(run, "eval_reward")

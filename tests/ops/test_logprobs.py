@@ -60,16 +60,59 @@ def test_any_number_of_chunks_and_blocks(rows, vocabulary, backend, device, monk
     assert_accurate(ops.linear_logprobs, formula, *case(device, torch.float32, (rows,), vocabulary))
 
 
-@pytest.mark.parametrize("softcap", [None, 90.0])
-def test_bfloat16_logits_far_above_the_targets_and_late_in_the_row(softcap, backend, device):
+@pytest.mark.parametrize(("softcap", "float32_logits"), [(None, False), (90.0, False), (None, True)])
+def test_bfloat16_logits_far_above_the_targets_and_late_in_the_row(softcap, float32_logits, backend, device):
     hidden, weight, targets = case(device, torch.bfloat16, (6,), 9000)
     weight[5000], weight[8500] = 2 * hidden[1:3].sum(0), 5 * hidden[1]  # logits near 64 and 160
     targets[1], targets[2] = 7, 5000
     assert_accurate(
-        lambda h: ops.linear_logprobs(h, weight, targets, scale=0.9, softcap=softcap),
+        lambda h: ops.linear_logprobs(h, weight, targets, scale=0.9, softcap=softcap, float32_logits=float32_logits),
         lambda h: formula(h, weight.to(h), targets, None, 0.9, softcap),
         hidden,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("trained", "summed"), [(False, False), (True, False), (True, True)])
+def test_float32_logits_lose_nothing_to_a_common_offset(trained, summed, dtype, backend, device, monkeypatch):
+    monkeypatch.setattr(chunked, "WIDENED", 32 * 100)
+    hidden, weight, targets = case(device, dtype)
+    hidden[..., 0], weight[:, 0] = 5, 5
+    bias = torch.randn(len(weight)).to(weight)
+
+    def actual(h, w=weight, b=bias):
+        return ops.linear_logprobs(h, w, targets, bias=b, scale=0.7, softcap=50.0, summed=summed, float32_logits=True)
+
+    def expected(h, w=weight, b=bias):
+        logprobs = formula(h, w.to(h), targets, b.to(h), 0.7, 50.0)
+        return logprobs.sum() if summed else logprobs
+
+    assert relative_error(actual(hidden), expected(hidden.double())) < 2e-6
+    assert_accurate(actual, expected, *([hidden, weight, bias] if trained else [hidden]))
+
+
+def test_float32_logits_keep_a_chunks_memory_and_the_backward_products_narrow(device, monkeypatch):
+    monkeypatch.setattr(chunked, "CPU_LOGITS", 384 * 301)
+    monkeypatch.setattr(chunked, "GPU_LOGITS", 384 * 301)
+    operands = []
+    monkeypatch.setattr(chunked, "_add_product", lambda total, a, b, alpha: operands.append((len(a), a.dtype, b.dtype)))
+    hidden, weight, targets = case(device, torch.bfloat16, (384,))
+    ops.linear_logprobs(hidden.requires_grad_(), weight, targets, float32_logits=True)
+    assert operands == [(128, torch.bfloat16, torch.bfloat16)] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_cuda_graph_records_float32_logits_under_autocast(dtype):
+    hidden, weight, _ = case("cuda", dtype, (16,))
+    bias, graph = torch.randn(len(weight)).to(weight), torch.cuda.CUDAGraph()
+    with torch.autocast("cuda", dtype, cache_enabled=False):
+        chunked.wide_linear(hidden, weight.float(), bias)
+        with torch.cuda.graph(graph):
+            logits = chunked.wide_linear(hidden, weight.float(), bias)
+    hidden.normal_()
+    graph.replay()
+    assert relative_error(logits, capped_logits(hidden.double(), weight.double(), bias.double())) < 2e-6
 
 
 def test_float16_keeps_the_gradient_of_improbable_tokens(backend, device):

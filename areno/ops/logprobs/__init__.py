@@ -17,11 +17,13 @@ def linear_logprobs(
     scale: float = 1.0,
     softcap: float | None = None,
     summed: bool = False,
+    float32_logits: bool = False,
 ) -> Tensor:
     """log_softmax(z)[target], where z = softcap · tanh(scale · (hidden weightᵀ + bias) / softcap), without holding z.
 
     hidden is [..., width], weight [vocabulary, width] and targets [...]. The result is float32 [...], and 0 where the
     target is -100. `summed` gives the sum instead, which spares a head that trains one of its four products.
+    `float32_logits` keeps the product from being rounded to the half precision of its operands.
     """
     check("hidden", hidden, ("...", "width"))
     check("weight", weight, ("vocabulary", hidden.shape[-1]), device=hidden.device)
@@ -29,5 +31,6 @@ def linear_logprobs(
     check("targets", targets, hidden.shape[:-1], dtypes=INTEGERS, device=hidden.device)
     needs = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, weight, bias))
     hidden = rows_of(hidden).to(compute_dtype(weight))
-    logprobs = LinearLogprobs.apply(hidden, weight, bias, targets.flatten().contiguous(), scale, softcap, summed, needs)
+    options = scale, softcap, float32_logits, summed, needs
+    logprobs = LinearLogprobs.apply(hidden, weight, bias, targets.flatten().contiguous(), *options)
     return logprobs if summed else logprobs.view(targets.shape)

@@ -18,22 +18,25 @@ from areno.ops.logprobs import reference
 
 GPU_LOGITS, CPU_LOGITS = 2**28, 2**24
 """Logits in a chunk. A GPU needs some 2,000 rows of a large vocabulary for its products to run at full speed."""
+WIDENED = 2**20
+"""Weights that a CPU widens at a time. They stay in its cache."""
 
 Needs = tuple[bool, ...]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-Measure = Callable[[Tensor, slice, Tensor | None], Tensor]
-"""`measure(logits, rows, upstream)` gives a number for each row. With `upstream`, `logits` gets the gradient."""
+Measure = Callable[[Tensor, slice, Tensor | None, Tensor], Tensor]
+"""`measure(logits, rows, upstream, dlogits)` gives a number for each row. With `upstream` it also fills `dlogits`,
+which is `logits` itself unless those are wider than the hidden states."""
 
 
 class LinearLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-        scale: float, softcap: float | None, summed: bool, needs: Needs,
+        scale: float, softcap: float | None, float32_logits: bool, summed: bool, needs: Needs,
     ) -> Tensor:  # fmt: skip
-        ctx.options, ctx.needs, ctx.early = (scale, softcap), needs, summed or not any(needs[1:])
+        ctx.options, ctx.needs, ctx.early = (scale, softcap, float32_logits), needs, summed or not any(needs[1:])
         upstream = widen(hidden.new_ones(len(hidden))) if ctx.early and any(needs) else None
-        logprobs, gradients = _logprobs(hidden, weight, bias, targets, scale, softcap, upstream, needs)
+        logprobs, gradients = _logprobs(hidden, weight, bias, targets, upstream, needs, *ctx.options)
         ctx.dtypes = hidden.dtype, weight.dtype
         ctx.save_for_backward(*(gradients if ctx.early else (hidden, weight, bias, targets)))
         return logprobs.sum() if summed else logprobs
@@ -46,14 +49,13 @@ class LinearLogprobs(torch.autograd.Function):
         else:
             hidden, weight, bias, targets = ctx.saved_tensors
             factor = upstream.abs().amax().clamp_min(1e-30) if len(upstream) else upstream.new_ones(())
-            scale, softcap = ctx.options
-            _, gradients = _logprobs(hidden, weight, bias, targets, scale, softcap, upstream / factor, ctx.needs)
-        return *scaled(gradients, factor, ctx.dtypes), *[None] * 5
+            _, gradients = _logprobs(hidden, weight, bias, targets, upstream / factor, ctx.needs, *ctx.options)
+        return *scaled(gradients, factor, ctx.dtypes), *[None] * 6
 
 
 def _logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-    scale: float, softcap: float | None, upstream: Tensor | None, needs: Needs,
+    upstream: Tensor | None, needs: Needs, scale: float, softcap: float | None, float32_logits: bool,
 ) -> tuple[Tensor, Gradients]:  # fmt: skip
     pick, factors = reference.pick, None
     if use_triton(hidden):
@@ -63,10 +65,10 @@ def _logprobs(
             # With a frozen head the rows never mix, so each can be scaled after the product, where it is narrow.
             pick, factors = pick_unscaled, upstream.clone()  # type: ignore[assignment]
 
-    def measure(logits: Tensor, rows: slice, upstream: Tensor | None) -> Tensor:
-        return pick(logits, targets[rows], scale, softcap, upstream if factors is None else factors[rows])
+    def measure(logits: Tensor, rows: slice, upstream: Tensor | None, dlogits: Tensor) -> Tensor:
+        return pick(logits, targets[rows], scale, softcap, upstream if factors is None else factors[rows], dlogits)
 
-    logprobs, (dhidden, dweight, dbias) = sweep(hidden, weight, bias, measure, scale, upstream, needs)
+    logprobs, (dhidden, dweight, dbias) = sweep(hidden, weight, bias, measure, scale, upstream, needs, float32_logits)
     if dhidden is not None and factors is not None:
         dhidden *= factors[:, None]
     return logprobs, (dhidden, dweight, dbias)
@@ -74,7 +76,7 @@ def _logprobs(
 
 def sweep(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, measure: Measure,
-    scale: float, upstream: Tensor | None, needs: Needs,
+    scale: float, upstream: Tensor | None, needs: Needs, float32_logits: bool = False,
 ) -> tuple[Tensor, Gradients]:  # fmt: skip
     """Each row's measure and, under an `upstream` [rows] of at most 1, the needed gradients in float32."""
     wide = torch.promote_types(hidden.dtype, torch.float32)
@@ -86,18 +88,38 @@ def sweep(
     weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
     lift = 2.0**14 / max(abs(scale), 1) if hidden.dtype == torch.float16 else 1.0  # or small probabilities underflow
     upstream = None if upstream is None else lift * upstream
+    # The gradient of wider logits has a narrow buffer of its own, for its products. So a logit takes 6 bytes, not 2.
+    widens = float32_logits and hidden.dtype != wide
     with torch.autocast(hidden.device.type, enabled=False):
-        for rows in chunks(len(hidden), len(weight), hidden.is_cuda):
-            logits = F.linear(hidden[rows], weight, bias)
-            values[rows] = measure(logits, rows, None if upstream is None else upstream[rows])
+        for rows in chunks(len(hidden), len(weight) * (3 if widens else 1), hidden.is_cuda):
+            logits = (wide_linear if widens else F.linear)(hidden[rows], weight, bias)
+            dlogits = torch.empty_like(logits, dtype=hidden.dtype) if widens and upstream is not None else logits
+            values[rows] = measure(logits, rows, None if upstream is None else upstream[rows], dlogits)
             if dhidden is not None:
-                _add_product(dhidden[rows], logits, weight, 1 / lift)
+                _add_product(dhidden[rows], dlogits, weight, 1 / lift)
             if dweight is not None:
-                _add_product(dweight, logits.T, hidden[rows], 1 / lift)
+                _add_product(dweight, dlogits.T, hidden[rows], 1 / lift)
             if dbias is not None:
-                dbias += logits.sum(0, dtype=wide) / lift
-            del logits  # before the next chunk's are allocated
+                dbias += dlogits.sum(0, dtype=wide) / lift
+            del logits, dlogits  # before the next chunk's are allocated
     return values, (dhidden, dweight, dbias)
+
+
+def wide_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """hidden weightᵀ + bias for [rows, width], with operands in the dtype of `hidden` and sums that stay in float32.
+
+    A trained model's largest logits are often between 16 and 32, where bfloat16 has steps of 1/8. It has no gradient.
+    """
+    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    with torch.autocast(hidden.device.type, enabled=False):
+        if hidden.dtype.itemsize > 2:
+            return F.linear(hidden, weight, bias)
+        if hidden.is_cuda:
+            logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        else:  # which has no such product
+            hidden, tokens = hidden.float(), ceil_div(WIDENED, weight.shape[1])
+            logits = torch.cat([F.linear(hidden, part.float()) for part in weight.split(tokens)], 1)
+    return logits if bias is None else logits.add_(bias)
 
 
 def chunks(rows: int, vocabulary: int, on_gpu: bool) -> list[slice]:

@@ -64,7 +64,7 @@ class _Divergence(torch.autograd.Function):
         ones = widen(hidden.new_ones(len(hidden)))
         logprobs, caps = torch.empty_like(ones), ((scale, softcap), (teacher.scale, teacher.softcap))
 
-        def measure(logits: Tensor, rows: slice, upstream: Tensor | None) -> Tensor:
+        def measure(logits: Tensor, rows: slice, upstream: Tensor | None, _: Tensor) -> Tensor:
             taught = teacher.head(teacher.states[rows])[:, : len(weight)]
             divergences, logprobs[rows] = compare(logits, taught, targets[rows], kind, *caps, upstream)
             return divergences

@@ -1,7 +1,8 @@
 """logprob = z[target] - log Σ exp z, and its gradient (onehot - softmax z) dz/dlogits, where z = cap(scale · logits).
 
 logits is [rows, vocabulary], and a program takes one row. `pick` reads it once for the sum and once more to write the
-gradient in its place. `pick_unscaled` does both in one pass, by leaving the division by the sum to its caller.
+gradient. `pick_unscaled` does both in one pass, by leaving the division by the sum to its caller. The gradient goes to
+`dlogits`, which is either `logits` itself or a narrower tensor of that shape.
 """
 
 import torch
@@ -52,11 +53,12 @@ def normalizer(
 @Relaunched
 @triton.jit
 def _pick(
-    LOGITS: tl.tensor, TARGETS: tl.tensor, UPSTREAM: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, IGNORED: tl.constexpr, BLOCK: tl.constexpr,
+    LOGITS: tl.tensor, TARGETS: tl.tensor, UPSTREAM: tl.tensor, DLOGITS: tl.tensor, LOGPROBS: tl.tensor,
+    vocabulary: int, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, IGNORED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     LOGITS += row.to(tl.int64) * vocabulary
+    DLOGITS += row.to(tl.int64) * vocabulary
     target = tl.load(TARGETS + row).to(tl.int32)
     # A target outside the vocabulary gives NaN: raising an error would take a host synchronisation.
     chosen = capped(tl.load(LOGITS + target, (target >= 0) & (target < vocabulary), float("nan")), SCALE, SOFTCAP)
@@ -73,17 +75,18 @@ def _pick(
             column = last - start + tl.arange(0, BLOCK)  # backwards: the end of the row is the freshest in the cache
             z = capped(tl.load(LOGITS + column, column < vocabulary, eviction_policy="evict_first"), SCALE, SOFTCAP)
             gradient = tl.where(column == target, upstream, 0.0) - share * exp(z - top)
-            store(LOGITS + column, gradient * cap_slope(z, SOFTCAP), column < vocabulary)
+            store(DLOGITS + column, gradient * cap_slope(z, SOFTCAP), column < vocabulary)
 
 
 @Relaunched
 @triton.jit
 def _pick_unscaled(
-    LOGITS: tl.tensor, TARGETS: tl.tensor, FACTORS: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int,
+    LOGITS: tl.tensor, TARGETS: tl.tensor, FACTORS: tl.tensor, DLOGITS: tl.tensor, LOGPROBS: tl.tensor, vocabulary: int,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, IGNORED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     LOGITS += row.to(tl.int64) * vocabulary
+    DLOGITS += row.to(tl.int64) * vocabulary
     target = tl.load(TARGETS + row).to(tl.int32)
     known = (target >= 0) & (target < vocabulary)
     chosen = capped(tl.load(LOGITS + target, known, float("nan")), SCALE, SOFTCAP)
@@ -99,38 +102,44 @@ def _pick_unscaled(
         if highest > top + SLACK:  # which is rare. A power of two rescales what is written without rounding it again
             shrink = tl.exp2(top - highest)
             for earlier in range(0, start, BLOCK):
-                written = LOGITS + earlier + tl.arange(0, BLOCK)
+                written = DLOGITS + earlier + tl.arange(0, BLOCK)
                 store(written, tl.load(written).to(tl.float32) * shrink)
             top, others = highest, others * shrink
         p = tl.exp2(power - top)
         others += tl.sum(p)
-        store(LOGITS + column, -p * cap_slope(z, SOFTCAP), column < vocabulary)
+        store(DLOGITS + column, -p * cap_slope(z, SOFTCAP), column < vocabulary)
 
     tl.debug_barrier()
-    store(LOGITS + target, others * cap_slope(chosen, SOFTCAP), known)
+    store(DLOGITS + target, others * cap_slope(chosen, SOFTCAP), known)
     own = chosen * LOG2_E - top
     total = others + tl.exp2(own)
     tl.store(LOGPROBS + row, tl.where(target == IGNORED, 0.0, (own - tl.log2(total)) / LOG2_E))
     tl.store(FACTORS + row, tl.where(target == IGNORED, 0.0, tl.load(FACTORS + row) * SCALE / total))
 
 
-def pick(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, upstream: Tensor | None) -> Tensor:
+def pick(
+    logits: Tensor, targets: Tensor, scale: float, softcap: float | None, upstream: Tensor | None, dlogits: Tensor
+) -> Tensor:
     rows, vocabulary = logits.shape
     logprobs = logits.new_empty(rows, dtype=torch.float32)
     block = min(power_of_two(vocabulary), BLOCK)
     warps = max(WARPS * block // BLOCK, 1)
-    _pick[(rows,)](logits, targets, upstream, logprobs, vocabulary, scale, softcap, IGNORED, block, num_warps=warps)
+    _pick[(rows,)](
+        logits, targets, upstream, dlogits, logprobs, vocabulary, scale, softcap, IGNORED, block, num_warps=warps
+    )
     return logprobs
 
 
-def pick_unscaled(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, factors: Tensor) -> Tensor:
-    """`factors` [rows] comes with the upstream gradient, and leaves with what each row of `logits` is to be scaled by.
+def pick_unscaled(
+    logits: Tensor, targets: Tensor, scale: float, softcap: float | None, factors: Tensor, dlogits: Tensor
+) -> Tensor:
+    """`factors` [rows] comes with the upstream gradient, and leaves with what each row of `dlogits` is to be scaled by.
 
-    The logits must have float32's range.
+    `dlogits` must have float32's range.
     """
     rows, vocabulary = logits.shape
     logprobs, block = logits.new_empty(rows, dtype=torch.float32), min(power_of_two(vocabulary), STREAM_BLOCK)
     _pick_unscaled[(rows,)](
-        logits, targets, factors, logprobs, vocabulary, scale, softcap, IGNORED, block, num_warps=STREAM_WARPS
+        logits, targets, factors, dlogits, logprobs, vocabulary, scale, softcap, IGNORED, block, num_warps=STREAM_WARPS
     )
     return logprobs

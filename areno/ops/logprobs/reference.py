@@ -21,8 +21,10 @@ def capped(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
     return z if softcap is None else torch.tanh(z / softcap) * softcap
 
 
-def pick(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, upstream: Tensor | None) -> Tensor:
-    """The log-probability of each target. With `upstream` [rows], `logits` is overwritten by its own gradient."""
+def pick(
+    logits: Tensor, targets: Tensor, scale: float, softcap: float | None, upstream: Tensor | None, dlogits: Tensor
+) -> Tensor:
+    """The log-probability of each target. With `upstream` [rows], `dlogits` gets the gradient. It may be `logits`."""
     z = capped(logits, scale, softcap)
     kept, index = targets != IGNORED, targets.masked_fill(targets == IGNORED, 0).long()[:, None]
     distribution = z.log_softmax(-1)
@@ -31,7 +33,7 @@ def pick(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, u
         gradient = distribution.exp_().scatter_(1, index, logprobs.expm1())
         if softcap is not None:
             gradient *= 1 - (z / softcap).square()
-        torch.mul(gradient, (-scale * upstream * kept)[:, None], out=logits)
+        torch.mul(gradient, (-scale * upstream * kept)[:, None], out=dlogits)
     return logprobs[:, 0].masked_fill(~kept, 0)
 
 
@@ -53,7 +55,7 @@ def compare(
     logits: Tensor, taught: Tensor, targets: Tensor, kind: Kind, cap: Cap, teacher_cap: Cap, upstream: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Each row's divergence, and its target's log-probability. With `upstream`, `logits` gets the former's gradient."""
-    logprobs, leaf = pick(logits, targets, *cap, None), logits.detach().requires_grad_(upstream is not None)
+    logprobs, leaf = pick(logits, targets, *cap, None, logits), logits.detach().requires_grad_(upstream is not None)
     with torch.enable_grad():
         divergences = divergence(capped(leaf, *cap), capped(taught, *teacher_cap), kind) * (targets != IGNORED)
     if upstream is not None:
