@@ -25,7 +25,7 @@ ROWS = [
     "all-weights/*/floor,areno", "4-bit/*-2k/patch", "capped/*-10gb,*-16gb", "short-rows/smollm2-135m/areno,trl",
     "dpo/llama-1b/areno", "grpo/*/areno", "curve/mamba2-370m", "attention/*-d512", "ssd/4x*/areno-packed",
     "mhc/c4096/areno,compile", "activations/silu_and_mul", "data/50k", "sampling/qwen*", "distill/*/teacher,areno",
-    "sharing/llama-1b-grpo/areno",
+    "sharing/llama-1b-grpo/areno", "gap/*-bfloat16",
 ]  # fmt: skip
 """Each function, and each way of building a model, at least once. `scripts/benchmark --tiny` runs them all."""
 
