@@ -11,7 +11,7 @@ from areno.data.batch import Batch, padding_lengths, with_targets
 from areno.data.prefixes import TILE, Forest, Indices, Sharing
 from areno.data.rows import Row
 from areno.ops.attention.documents import Documents
-from areno.ops.branches import Branches, Reads, Tiles
+from areno.ops.branches import Branches, Tiles
 from areno.ops.picks import Picks
 
 
@@ -39,19 +39,11 @@ def collate_shared(
     flat = np.concatenate(predictors)
 
     tiles = None if sharing.reach is None else _tiles(forest, len(ids), tile_count)
-    branches = Branches(_int32(positions[None]), _int32(target_counts), _reads(flat, len(ids), target_count), tiles)
+    picks = Picks.of(_padded(flat, target_count, -1), len(ids))
+    branches = Branches(_int32(positions[None]), _int32(target_counts), picks, tiles)
     documents = Documents(_int32(seq_idx[None]), _int32(starts[None]), _int32(ends[None]), longest, branches)
     inputs = {"input_ids": torch.from_numpy(ids[None]), "position_ids": torch.from_numpy(positions[None])}
     return with_targets(rows, inputs, documents, flat, np.concatenate(targets), target_count, forest.token_count)
-
-
-def _reads(predictors: Indices, tokens: int, target_count: int) -> Reads:
-    distinct = np.unique(predictors)
-    places = np.full(tokens, -1)
-    places[distinct] = np.arange(len(distinct))
-    distinct = _padded(distinct, max(min(target_count, tokens), 1), -1)
-    picks = Picks.of(_padded(predictors, target_count, -1), tokens)
-    return Reads(picks, Picks.of(distinct, tokens), Picks.of(places, len(distinct)))
 
 
 def _tiles(forest: Forest, tokens: int, tile_count: int) -> Tiles:

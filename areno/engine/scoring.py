@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from areno.engine.registry import plugin_for, unwrapped
 from areno.layers.attention.scaled_rope import rope_by_document
 from areno.layers.head import Head, divergence_from, target_entropy, target_logprobs, weighted
+from areno.layers.reads import with_reads
 from areno.layers.role import role_of
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import widen
@@ -64,9 +65,9 @@ def score(
     """
     # The teacher goes first, so that its activations are gone before the student's pile up.
     teacher, temperature, divergence = needs.teacher, needs.temperature, None
-    taught = teacher and _predictions(teacher.model, inputs, documents, predictors, temperature)
+    taught = teacher and _predictions(teacher.model, inputs, documents, predictors, targets, temperature)
 
-    root, inputs = unwrapped(model), _inputs(model, inputs, documents)
+    root, inputs = unwrapped(model), _inputs(model, inputs, documents, predictors, targets)
     head, plugin = role_of(root), plugin_for(root.config)
     outputs, states = _forward(model, inputs, documents, predictors)
     if isinstance(head, Head):
@@ -91,22 +92,17 @@ def score(
     return Scores(logprobs[None] if needs.summed else logprobs, entropy, auxiliary_loss, divergence)
 
 
-def _inputs(model: Any, inputs: Mapping[str, Any], documents: Documents) -> Mapping[str, Any]:
+def _inputs(
+    model: Any, inputs: Mapping[str, Any], documents: Documents, predictors: Tensor, targets: Tensor
+) -> Mapping[str, Any]:
     """Only a fused backbone knows the keyword `documents`."""
     root = unwrapped(model)
-    plugin = plugin_for(root.config)
-    is_fused = plugin and role_of(root.get_submodule(plugin.head.backbone))
-    return {**inputs, "documents": _with_last_layer(root, documents)} if is_fused else inputs
-
-
-def _with_last_layer(root: Any, documents: Documents) -> Documents:
-    """In a batch of trees it may leave the unread tokens unfinished, unless a router's loss counts them."""
-    if not (branches := documents.branches):
-        return documents
-    layers = getattr(root.get_decoder(), "layers", None)
-    if not layers or getattr(root.config.get_text_config(), "output_router_logits", False):
-        return documents
-    return documents._replace(branches=branches._replace(reads=branches.reads._replace(last_layer=layers[-1])))
+    plugin, layers = plugin_for(root.config), getattr(root.get_decoder(), "layers", None)
+    if not (plugin and role_of(root.get_submodule(plugin.head.backbone))):
+        return inputs
+    if layers and not getattr(root.config.get_text_config(), "output_router_logits", False):  # which count all tokens
+        documents = with_reads(documents, layers[-1], predictors, targets != IGNORED)
+    return {**inputs, "documents": documents}
 
 
 def _forward(model: Any, inputs: Mapping[str, Any], documents: Documents, predictors: Tensor) -> tuple[Any, Tensor]:
@@ -123,15 +119,16 @@ def _forward(model: Any, inputs: Mapping[str, Any], documents: Documents, predic
 def _at_predictors(x: Tensor, documents: Documents, predictors: Tensor) -> Tensor:
     """In a tree one token may predict several, whose gradients have to be added in a fixed order."""
     if documents.branches:
-        return pick(x, documents.branches.reads.predictors)[0]
+        return pick(x, documents.branches.predictors)[0]
     return x.flatten(0, 1).index_select(0, predictors)
 
 
 @torch.no_grad()
 def _predictions(
-    model: Any, inputs: Mapping[str, Any], documents: Documents, predictors: Tensor, temperature: float
+    model: Any, inputs: Mapping[str, Any], documents: Documents, predictors: Tensor, targets: Tensor, temperature: float
 ) -> Predictions:
-    root, (_, states) = unwrapped(model), _forward(model, _inputs(model, inputs, documents), documents, predictors)
+    root, inputs = unwrapped(model), _inputs(model, inputs, documents, predictors, targets)
+    _, states = _forward(model, inputs, documents, predictors)
     if isinstance(head := role_of(root), Head):
         return head.predictions(root, states, temperature)
     return Predictions(states, nn.Identity(), states.shape[-1], 1 / temperature)

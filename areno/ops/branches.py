@@ -12,7 +12,7 @@ A *run* is a stretch without a fork, in which `ends` does not change: here AB, C
 
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from areno.ops.picks import Picks
 
@@ -46,19 +46,6 @@ class Tiles(NamedTuple):
         return self.runs.shape[1] // len(self.parents)
 
 
-class Reads(NamedTuple):
-    """The tokens whose last hidden states the loss reads."""
-
-    predictors: Picks
-    """One for each target."""
-    distinct: Picks
-    """Each of those once."""
-    restored: Picks
-    """From `distinct` back to the whole row."""
-    last_layer: nn.Module | None = None
-    """The decoder layer that need not finish the other tokens."""
-
-
 class Branches(NamedTuple):
     """What `Documents` adds for trees, in a batch of one row of T tokens."""
 
@@ -66,6 +53,7 @@ class Branches(NamedTuple):
     """int32 [1, T]: each token's place in its sequences."""
     target_counts: Tensor
     """int32 [T]: the trained tokens of the sequences that end at each token."""
-    reads: Reads
+    predictors: Picks
+    """One for each target. A token may predict several."""
     tiles: Tiles | None
     """None for a model that mixes tokens by attention alone."""

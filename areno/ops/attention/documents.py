@@ -3,9 +3,20 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from areno.ops.branches import Branches, Tiles
+from areno.ops.picks import Picks
+
+
+class Reads(NamedTuple):
+    """The tokens whose last hidden states the loss reads. The last layer need not finish the others."""
+
+    last_layer: nn.Module
+    picked: Picks
+    """From a packed row to the tokens that are read, each once."""
+    restored: Picks
+    """And back."""
 
 
 class Documents(NamedTuple):
@@ -21,6 +32,7 @@ class Documents(NamedTuple):
     """A length that no document exceeds, where the host knows one. Kernels then skip work that would be masked."""
     branches: Branches | None = None
     """Set where sequences share their prefixes. A document is then a tree, and `longest` bounds its sequences."""
+    reads: Reads | None = None
 
     @classmethod
     def from_positions(cls, position_ids: Tensor) -> "Documents":

@@ -82,8 +82,8 @@ class Continuation:
         return _buffer(self.cache.by_token, name or next(self._numbers), (self.cache.tokens, *like.shape[2:]), like)
 
     def by_slot(self, shape: Sequence[int], like: Tensor) -> Buffer:
-        """For a state of this shape, with the dtype of `like`."""
-        return _buffer(self.cache.by_slot, next(self._numbers), (self.cache.slots, *shape), like)
+        """For a state of this shape, with the dtype of `like`. It has a spare slot after the last."""
+        return _buffer(self.cache.by_slot, next(self._numbers), (self.cache.slots + 1, *shape), like)
 
     def positions(self, length: int) -> Tensor:
         """int64 [rows, length]. Padding repeats the position of the row's last token."""

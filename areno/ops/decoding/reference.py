@@ -81,13 +81,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, scoring: Scoring)
 def _recalled(states: Buffer, continuation: Continuation) -> Tensor:
     """Each row's state, which is 0 before its first token."""
     own = states.tensor.index_select(0, continuation.places[:, 0])
-    own[continuation.places[:, PAST] == 0] = 0
-    return own
+    return own.masked_fill_((continuation.places[:, PAST] == 0).view(-1, *[1] * (own.ndim - 1)), 0)
 
 
 def _keep(own: Tensor, states: Buffer, continuation: Continuation) -> None:
-    busy = continuation.places[:, NEW] > 0
-    states.tensor[continuation.places[busy, 0]] = own if busy.all() else own[busy]
+    """Idle rows write to the spare slot. To leave them out would make a pass over prompts wait for the GPU."""
+    slots = continuation.places[:, 0].where(continuation.places[:, NEW] > 0, continuation.cache.slots)
+    states.tensor.index_copy_(0, slots.long(), own.to(states.tensor.dtype))
 
 
 def convolve(

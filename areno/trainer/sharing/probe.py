@@ -77,8 +77,9 @@ def _difference(scorer: Scorer, sharing: Sharing) -> str | None:
     root = unwrapped(scorer.model)
     rows, tolerance = _rows(root, min(sharing.longest or LONGEST, LONGEST)), tolerance_for(root, scorer.dtype)
     comparison, allowed = _Comparison(Forest(rows, sharing)), rounding_share(root)
+    packed = collate(rows, target_count=sum(row.token_count for row in rows))  # so its last layer finishes every token
     with quietly(root), torch.autocast(root.device.type, enabled=False):  # the scorer has its own, as in a step
-        alone = _run(scorer, collate(rows), comparison.record)
+        alone = _run(scorer, packed, comparison.record)[: packed.target_count]
         shared = _run(scorer, collate_shared(rows, sharing), comparison.compare)
     comparison.gaps[Key("the head", 1, "output")] = float((shared - alone).norm() / alone.norm())
     if any(leak > allowed for leak in comparison.leaks):

@@ -130,8 +130,11 @@ def test_the_last_layers_mlp_gets_only_the_tokens_that_are_read(family, device):
     for layer in model.model.layers[-2:]:
         layer.mlp.register_forward_pre_hook(lambda module, inputs: sizes.append(inputs[0].shape[1]))
     rows = forked_rows((0, 0, 30), (0, 30, 5), (0, 30, 6))[1:]
-    Scorer(model, torch.float32, Needs())(collate_shared(rows, sharing_for([model], 1)[0]).to(device))
-    assert sizes == [30 + 5 + 6, 1 + 4 + 5]
+    expected = results(model, alone(model, rows))
+    for batch, tokens in [(collate_shared(rows, sharing_for([model], 1)[0]), 30 + 5 + 6), (collate(rows), 35 + 36)]:
+        sizes.clear()
+        assert_same(results(model, Scorer(model, torch.float32, Needs())(batch.to(device)).logprobs), expected)
+        assert sizes == [tokens, 5 + 6]
 
 
 @pytest.mark.parametrize("fault", ["siblings", "cold convolution", "lost gradient", "positions"])
