@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from areno.compat import tree_map_only
+
 LONG_ROW = 8192
 """From so many tokens on, copying attention's output takes less time than computing it."""
 
@@ -64,8 +66,8 @@ class Stash:
         self.keeps_attention, self.runs = keeps_attention, 0
         self.parked: list[Parked] = []
         self._before = before
-        self._results: list[list[Parked]] = []
-        self._next: Iterator[list[Parked]] = iter(())
+        self._results: list[tuple[Any, ...]] = []
+        self._next: Iterator[tuple[Any, ...]] = iter(())
         for parked in before.parked if before else ():
             parked.leave()
 
@@ -87,12 +89,12 @@ class Stash:
         finally:
             _current.reset(token)
 
-    def once(self, compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    def once(self, compute: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
         """`compute()` in the layer's first run, and the same result without the work in its second."""
         if self.is_recomputing:
-            return tuple(parked.take() for parked in next(self._next))
+            return tree_map_only(Parked, Parked.take, next(self._next))
         results = compute()
-        self._results.append([self.park(x) for x in results])
+        self._results.append(tree_map_only(Tensor, self.park, results))
         return results
 
 

@@ -435,6 +435,8 @@ class Engine(Section):
     """Replays the forward and backward pass as a CUDA graph. Changes speed and memory only."""
     share_prefixes: Literal["auto"] | bool = "auto"
     """Computes a prefix that a step's sequences have in common once. `auto` does so where that pays."""
+    repeatable: bool = True
+    """`false` lets rows of 8,192 tokens or more take a faster attention, whose gradients do not repeat bit for bit."""
 
 
 class Recipe(Section):

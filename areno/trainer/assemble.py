@@ -106,7 +106,7 @@ def assemble(
     if leak:
         log.warning("rows are padded instead of packed: %s", leak)
 
-    scorer = Scorer(model, dtype, objective.needs)
+    scorer = Scorer(model, dtype, objective.needs, repeatable=recipe.engine.repeatable)
     scorer.tower = tower_of(model) if has_images else None
     if recipe.lora and recipe.lora.vision and not (scorer.tower and scorer.tower.trains):
         lack = "model.adapter has no layers in the tower" if has_images else "no row has an image"

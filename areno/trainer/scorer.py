@@ -16,14 +16,15 @@ from areno.engine.images import features_in_place
 from areno.models.precision import autocast
 from areno.models.vision.inputs import with_images
 from areno.models.vision.tower import Tower
+from areno.ops import stash
 
 
 class Scorer(nn.Module):
     """The module that DDP wraps, FSDP shards and CUDA graphs capture."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, needs: Needs) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, needs: Needs, *, repeatable: bool = True) -> None:
         super().__init__()
-        self.model, self.dtype, self.needs = model, dtype, needs
+        self.model, self.dtype, self.needs, self.repeatable = model, dtype, needs, repeatable
         self.tower: Tower | None = None
         """Set if some rows have images. Every batch then has the same inputs, as a CUDA graph needs."""
 
@@ -33,6 +34,8 @@ class Scorer(nn.Module):
             layout.pop("packing", None)
             return collate_shared(rows, sharing, tile_count=tile_count, **layout)
         batch = collate(rows, **layout)
+        if not self.repeatable and batch.token_count == len(rows[0].sequences[0]) >= stash.LONG_ROW:
+            batch = replace(batch, documents=batch.documents._replace(is_one_long=True))
         return with_images(batch, rows, self.tower) if self.tower else batch
 
     def forward(self, batch: Batch) -> Scores:

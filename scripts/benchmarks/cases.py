@@ -71,7 +71,8 @@ CASES = {
     ]),
     "4-bit": Case("One checkpointed row in 4 bits", "steps.step", SMALL_MODEL, [
         training("llama-8b", "areno patch unsloth", "2k", rows=1, nf4=True, checkpointing=True, gib=20),
-        training("llama-8b", "areno areno-offload unsloth", "32k", **LONG, length=32768, checkpointing=True, gib=26),
+        training("llama-8b", "areno areno-offload areno-unrepeatable unsloth", "32k", **LONG, length=32768,
+                 checkpointing=True, gib=26),
     ]),
     "capped": Case("One row under a cap on memory", "steps.step", SMALL_MODEL, [
         training("qwen3.5-4b", "areno", "12gb", rows=1, timed=2, cap_gb=12),

@@ -24,6 +24,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "areno-fp8": {"model.quantize": "fp8"},
     "areno-nf4": {"model.quantize": "nf4"},
     "areno-offload": {"train.checkpointing": "offload"},
+    "areno-unrepeatable": {"train.checkpointing": "offload", "engine.repeatable": False},
     "areno-eager": {"engine.cuda_graphs": False},
     "areno-streams": {"model.hyper_connections": 4},
 }

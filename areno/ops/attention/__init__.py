@@ -5,6 +5,7 @@ from torch import Tensor
 
 from areno.ops.attention import reference
 from areno.ops.attention.documents import Documents
+from areno.ops.attention.long_row import attend_in_pytorch
 from areno.ops.backend import use_triton_products
 from areno.ops.checks import check
 
@@ -37,11 +38,13 @@ def causal_attention(
     if q.shape[2] % k.shape[2]:
         raise ValueError(f"k: expected a number of heads that divides {q.shape[2]}, got {k.shape[2]}")
     # On whole rows in half precision, PyTorch's own kernels (cuDNN's, on an H100) are the fastest, where it has one.
-    plain = documents is None and softcap is None and sinks is None and (window is None or q.shape[1] <= window)
+    plain = softcap is None and sinks is None and (window is None or q.shape[1] <= window)
     widest = max(q.shape[3], v.shape[3])
     unusual = dropout > 0 or widest > LARGEST_HEAD or not q.numel()
     suits_sdpa = plain and q.dtype != torch.float32 and widest <= 256 and v.shape == k.shape
-    if not use_triton_products(q) or unusual or suits_sdpa:
+    if suits_sdpa and not unusual and documents is not None and documents.is_one_long:
+        return attend_in_pytorch(q, k, v, scale)
+    if not use_triton_products(q) or unusual or (suits_sdpa and documents is None):
         return reference.causal_attention(q, k, v, documents, scale, window, softcap, sinks, dropout)
     from areno.ops.attention.kernels import CausalAttention
 

@@ -33,6 +33,8 @@ class Documents(NamedTuple):
     branches: Branches | None = None
     """Set where sequences share their prefixes. A document is then a tree, and `longest` bounds its sequences."""
     reads: Reads | None = None
+    is_one_long: bool = False
+    """Whether attention may go to `long_row`: the batch is one long document, and at most some padding after it."""
 
     @classmethod
     def from_positions(cls, position_ids: Tensor) -> "Documents":
