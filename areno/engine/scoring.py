@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +32,8 @@ class Needs:
 
     summed: bool = False
     """Whether the sum of the log-probabilities is enough in training, which is cheaper than each of them."""
-    entropy: bool = False
-    """Whether to compute `scores.entropy`, which takes the head's product again."""
+    entropy: bool | Literal["detached"] = False
+    """Whether to compute `scores.entropy`. With a gradient it takes the head's product again, but not "detached"."""
     temperature: float = 1.0
     """Divides the logits."""
     float32_logits: bool = False
@@ -64,7 +64,7 @@ def score(
     runs its own forward.
     """
     # The teacher goes first, so that its activations are gone before the student's pile up.
-    teacher, temperature, divergence = needs.teacher, needs.temperature, None
+    teacher, temperature, divergence, entropy = needs.teacher, needs.temperature, None, None
     taught = teacher and _predictions(teacher.model, inputs, documents, predictors, targets, temperature)
 
     root, inputs = unwrapped(model), _inputs(model, inputs, documents, predictors, targets)
@@ -74,12 +74,12 @@ def score(
         if teacher and taught:
             divergence, logprobs = head.divergence(root, states, targets, taught, teacher.divergence, temperature)
         else:
-            logprobs = head.logprobs(root, states, targets, needs.summed, temperature, needs.float32_logits)
-        entropy = head.in_chunks(target_entropy, root, states, targets, temperature) if needs.entropy else None
+            logprobs, entropy = _from_head(head, root, states, targets, needs)
     else:
         logits = widen(states) if temperature == 1 else widen(states) / temperature
         logprobs = target_logprobs(logits, targets).sum() if needs.summed else target_logprobs(logits, targets)
-        entropy = target_entropy(logits, targets) if needs.entropy else None
+        if needs.entropy:
+            entropy = target_entropy(logits.detach() if needs.entropy == "detached" else logits, targets)
         if teacher and taught:
             divergences = divergence_from(taught, teacher.divergence, logits, taught.states)
             divergence = (divergences * (targets != IGNORED)).sum()
@@ -90,6 +90,15 @@ def score(
         auxiliary_loss = weighted(root, plugin.head.auxiliary_loss(root, outputs, inputs, documents, trained > 0))
     divergence = None if divergence is None else divergence.reshape(1).clone()  # FSDP warns of a view
     return Scores(logprobs[None] if needs.summed else logprobs, entropy, auxiliary_loss, divergence)
+
+
+def _from_head(head: Head, root: Any, states: Tensor, targets: Tensor, needs: Needs) -> tuple[Tensor, Tensor | None]:
+    """The log-probabilities, and the entropies if they are needed."""
+    detached = widen(states.new_empty(len(targets))) if needs.entropy == "detached" else None
+    logprobs = head.logprobs(root, states, targets, needs.summed, needs.temperature, needs.float32_logits, detached)
+    if detached is not None:
+        return logprobs, detached * (targets != IGNORED)
+    return logprobs, head.in_chunks(target_entropy, root, states, targets, needs.temperature) if needs.entropy else None
 
 
 def _inputs(

@@ -22,7 +22,7 @@ from areno.ops.backend import compute_dtype
 from areno.ops.logprobs import linear_logprobs
 from areno.ops.logprobs.chunked import chunks, wide_linear
 from areno.ops.logprobs.divergence import Predictions, linear_divergence
-from areno.ops.logprobs.reference import IGNORED, Kind, capped, divergence
+from areno.ops.logprobs.reference import IGNORED, Kind, capped, divergence, entropy
 
 AuxiliaryLoss = Callable[[Any, Any, Mapping[str, Any], Documents | None, Tensor | None], Tensor | None]
 
@@ -67,22 +67,19 @@ class Head(Role):
         return module.get_submodule(self.backbone)(**{**kwargs, "use_cache": False, "return_dict": True})
 
     def logprobs(
-        self,
-        module: Any,
-        hidden: Tensor,
-        targets: Tensor,
-        summed: bool,
-        temperature: float = 1.0,
-        float32_logits: bool = False,
-    ) -> Tensor:
-        """[rows, width] and [rows] to float32 [rows], or to their sum."""
+        self, module: Any, hidden: Tensor, targets: Tensor, summed: bool, temperature: float = 1.0,
+        float32_logits: bool = False, entropies: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """[rows, width] and [rows] to float32 [rows], or to their sum. The options are those of `linear_logprobs`."""
         if is_plain_linear(head := module.get_output_embeddings()):
             scale, softcap = self._scale_and_softcap(module, temperature)
             return linear_logprobs(
                 hidden, head.weight, targets, bias=head.bias, scale=scale, softcap=softcap, summed=summed,
-                float32_logits=float32_logits,
+                float32_logits=float32_logits, entropies=entropies,
             )  # fmt: skip
         # The head has an adapter, a wrapper or a hook, so it must be called, and rounds its logits.
+        if entropies is not None:
+            entropies.copy_(self.in_chunks(target_entropy, module, hidden, targets, temperature).detach())
         logprobs = self.in_chunks(target_logprobs, module, hidden, targets, temperature)
         return logprobs.sum() if summed else logprobs
 
@@ -138,8 +135,7 @@ def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def target_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    logprobs = logits.log_softmax(-1)
-    return -(logprobs.exp() * logprobs).sum(-1) * (targets != IGNORED)
+    return entropy(logits) * (targets != IGNORED)
 
 
 def divergence_from(teacher: Predictions, kind: Kind, logits: Tensor, states: Tensor) -> Tensor:

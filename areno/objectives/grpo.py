@@ -72,7 +72,7 @@ class GRPO(Objective):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self.settings = recipe.grpo
-        self.needs = Needs(entropy=True, temperature=recipe.grpo.temperature, float32_logits=True)
+        self.needs = Needs(entropy="detached", temperature=recipe.grpo.temperature, float32_logits=True)
         self.updates = recipe.grpo.iterations
         self._idle_notice_due = True
 

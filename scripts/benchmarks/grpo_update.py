@@ -13,7 +13,7 @@ from areno.recipe import Recipe
 
 
 class Update(areno.Objective):
-    needs, loss = areno.Needs(entropy=True, float32_logits=True), GRPO.loss
+    needs, loss = areno.Needs(entropy="detached", float32_logits=True), GRPO.loss
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)

@@ -29,6 +29,10 @@ def test_scores_and_their_gradients_are_the_same_fused_or_not(model_type, device
         found = torch.stack([scores.logprobs, scores.entropy])
         torch.testing.assert_close(found, torch.nn.functional.pad(expected, (0, 1)))
         assert (torch.autograd.grad(found.sum(), weight)[0] - gradient).norm() < 1e-4 * gradient.norm()
+        needs = Needs(entropy="detached", temperature=0.7)
+        detached = score(model, {"input_ids": ids}, borders([38], device), predictors, targets, needs).entropy
+        torch.testing.assert_close(detached, scores.entropy)
+        assert not detached.requires_grad
         areno.patch(model)
 
 

@@ -139,7 +139,9 @@ def others(dtype):
     both_ways(split_and_rope(tensor(8, 8, 128), table, table, 2, norm))
     both_ways(ops.linear_logprobs(tensor(8, 16), tensor(128256, 16).detach(), torch.arange(8), softcap=30.0))
     for head in (tensor(128256, 16).detach(), tensor(128256, 16)):
-        both_ways(ops.linear_logprobs(tensor(8, 16), head, torch.arange(8), float32_logits=True))
+        both_ways(
+            ops.linear_logprobs(tensor(8, 16), head, torch.arange(8), float32_logits=True, entropies=torch.ones(8))
+        )
     teacher = Predictions(tensor(8, 128256).detach(), torch.clone, 128256, softcap=30.0)
     head = tensor(128256, 16).detach()
     both_ways(linear_divergence(tensor(8, 16), head, torch.arange(8), teacher, "jsd")[0])

@@ -91,6 +91,16 @@ def test_float32_logits_lose_nothing_to_a_common_offset(trained, summed, dtype, 
     assert_accurate(actual, expected, *([hidden, weight, bias] if trained else [hidden]))
 
 
+@pytest.mark.parametrize(("dtype", "softcap"), [(torch.float32, None), (torch.bfloat16, 20.0)])
+def test_the_entropies_are_those_of_the_formula(dtype, softcap, backend, device):
+    hidden, weight, targets = case(device, dtype, (5,), 9000)
+    weight[8500] = hidden[1]  # which makes that row all but certain, late
+    entropies, options = torch.full((5,), torch.nan, device=device), {"scale": 0.7, "softcap": softcap}
+    ops.linear_logprobs(hidden.requires_grad_(), weight, targets, float32_logits=True, entropies=entropies, **options)
+    truth = torch.distributions.Categorical(logits=capped_logits(hidden.double(), weight.double(), None, 0.7, softcap))
+    torch.testing.assert_close(entropies.double(), truth.entropy().detach(), rtol=0, atol=1e-5)
+
+
 def test_float32_logits_keep_a_chunks_memory_and_the_backward_products_narrow(device, monkeypatch):
     monkeypatch.setattr(chunked, "CPU_LOGITS", 384 * 301)
     monkeypatch.setattr(chunked, "GPU_LOGITS", 384 * 301)

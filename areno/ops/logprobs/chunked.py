@@ -32,11 +32,12 @@ class LinearLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-        scale: float, softcap: float | None, float32_logits: bool, summed: bool, needs: Needs,
+        scale: float, softcap: float | None, float32_logits: bool, summed: bool, needs: Needs, entropies: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        ctx.options, ctx.needs, ctx.early = (scale, softcap, float32_logits), needs, summed or not any(needs[1:])
+        ctx.options = options = scale, softcap, float32_logits
+        ctx.needs, ctx.early = needs, summed or not any(needs[1:])
         upstream = widen(hidden.new_ones(len(hidden))) if ctx.early and any(needs) else None
-        logprobs, gradients = _logprobs(hidden, weight, bias, targets, upstream, needs, *ctx.options)
+        logprobs, gradients = _logprobs(hidden, weight, bias, targets, upstream, needs, *options, entropies=entropies)
         ctx.dtypes = hidden.dtype, weight.dtype
         ctx.save_for_backward(*(gradients if ctx.early else (hidden, weight, bias, targets)))
         return logprobs.sum() if summed else logprobs
@@ -50,22 +51,25 @@ class LinearLogprobs(torch.autograd.Function):
             hidden, weight, bias, targets = ctx.saved_tensors
             factor = upstream.abs().amax().clamp_min(1e-30) if len(upstream) else upstream.new_ones(())
             _, gradients = _logprobs(hidden, weight, bias, targets, upstream / factor, ctx.needs, *ctx.options)
-        return *scaled(gradients, factor, ctx.dtypes), *[None] * 6
+        return *scaled(gradients, factor, ctx.dtypes), *[None] * 7
 
 
 def _logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
     upstream: Tensor | None, needs: Needs, scale: float, softcap: float | None, float32_logits: bool,
+    *, entropies: Tensor | None = None,
 ) -> tuple[Tensor, Gradients]:  # fmt: skip
-    pick, factors = reference.pick, None
+    pick, entropy, factors = reference.pick, reference.entropy, None
     if use_triton(hidden):
-        from areno.ops.logprobs.kernels import pick, pick_unscaled
+        from areno.ops.logprobs.kernels import entropy, pick, pick_unscaled  # type: ignore[assignment]
 
         if upstream is not None and not any(needs[1:]) and hidden.dtype == torch.bfloat16:
             # With a frozen head the rows never mix, so each can be scaled after the product, where it is narrow.
             pick, factors = pick_unscaled, upstream.clone()  # type: ignore[assignment]
 
     def measure(logits: Tensor, rows: slice, upstream: Tensor | None, dlogits: Tensor) -> Tensor:
+        if entropies is not None:
+            entropies[rows] = entropy(logits, scale, softcap)
         return pick(logits, targets[rows], scale, softcap, upstream if factors is None else factors[rows], dlogits)
 
     logprobs, (dhidden, dweight, dbias) = sweep(hidden, weight, bias, measure, scale, upstream, needs, float32_logits)

@@ -117,6 +117,31 @@ def _pick_unscaled(
     tl.store(FACTORS + row, tl.where(target == IGNORED, 0.0, tl.load(FACTORS + row) * SCALE / total))
 
 
+@Relaunched
+@triton.jit
+def _entropy(
+    LOGITS: tl.tensor, OUT: tl.tensor, vocabulary: int, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """With d = z - top, it is log Σ exp d - Σ d exp d / Σ exp d."""
+    LOGITS += tl.program_id(0).to(tl.int64) * vocabulary
+    top, total, weighted = -1e30, 0.0, 0.0
+    for start in range(0, vocabulary, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        z = tl.where(column < vocabulary, capped(tl.load(LOGITS + column, column < vocabulary), SCALE, SOFTCAP), -2e30)
+        new_top = tl.maximum(top, tl.max(z))
+        d, decay = z - new_top, exp(top - new_top)
+        weighted = (weighted + total * (top - new_top)) * decay + tl.sum(d * exp(d))
+        top, total = new_top, total * decay + tl.sum(exp(d))
+    tl.store(OUT + tl.program_id(0), tl.log(total) - weighted / total)
+
+
+def entropy(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    (rows, vocabulary), out = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
+    block = min(power_of_two(vocabulary), STREAM_BLOCK)
+    _entropy[(rows,)](logits, out, vocabulary, scale, softcap, block, num_warps=STREAM_WARPS)
+    return out
+
+
 def pick(
     logits: Tensor, targets: Tensor, scale: float, softcap: float | None, upstream: Tensor | None, dlogits: Tensor
 ) -> Tensor:

@@ -37,6 +37,11 @@ def pick(
     return logprobs[:, 0].masked_fill(~kept, 0)
 
 
+def entropy(logits: Tensor, scale: float = 1.0, softcap: float | None = None) -> Tensor:
+    logprobs = capped(logits, scale, softcap).log_softmax(-1)
+    return -(logprobs.exp() * logprobs).sum(-1)
+
+
 def divergence(student: Tensor, teacher: Tensor, kind: Kind) -> Tensor:
     """[rows], from two models' logits, over the tokens that both have."""
 
