@@ -21,12 +21,13 @@ from areno.errors import InputError
 from areno.layers.experts import active_weights
 from areno.ops.stash import LONG_ROW
 from areno.recipe import Recipe, method_of
+from areno.recipe.methods import Method
 from areno.recipe.schema import Train
 from areno.trainer.distributed.devices import Devices
 from areno.trainer.estimate import MOST_TOKENS, activation_bytes
 from areno.trainer.fitting import free_bytes
 from areno.trainer.graphs import Shape, host_read
-from areno.trainer.schedule import Schedule
+from areno.trainer.schedule import Schedule, completed
 from areno.trainer.scorer import Scorer
 
 FEWEST_TOKENS = 512
@@ -37,7 +38,7 @@ HEADROOM = 0.9
 GRAIN = 64
 """Sizes are multiples of this, so that all of them run the same compiled kernels."""
 GRAPH_MEMORY = 1.5
-"""Times an eager pass's: graphs hold their memory for good, and sampling needs its own beside it."""
+"""Times an eager pass's, since graphs hold their memory for good. Twice that where the sampler's cache needs room."""
 MOST_GRAPHS = 8
 PASSES_PER_GRAPH = 100
 """Capturing a graph costs about as much as its closer fit saves in this many passes."""
@@ -73,7 +74,7 @@ def plan_memory(
 ) -> MemoryPlan:  # fmt: skip
     """Call it once the optimiser's state is allocated. On a GPU it tries passes out, which spoils the gradients."""
     settings, device, method = recipe.train, devices.device, method_of(recipe)
-    steps = schedule.sample(ROWS_SAMPLED, apart=method.splits_rows)
+    steps = _likely_steps(schedule, method)
     shares = [share for rows in steps for share in balance(rows, devices.count, sharing) if share]
     visited = schedule.visited()
     lengths = schedule.data.column("longest" if method.splits_rows else "tokens")[visited]
@@ -123,11 +124,12 @@ def plan_memory(
     def is_worth_graphs(other: MemoryPlan) -> bool:
         """The next smaller micro-batch with graphs is faster than this one waiting for the host."""
         trial = scorer.collate([filler(16)], target_count=16).to(device)
-        has_room = other.checkpointing == plan.checkpointing and GRAPH_MEMORY * peak(other, False) <= room
+        factor = GRAPH_MEMORY * (2 if method.new_tokens else 1)
+        has_room = other.checkpointing == plan.checkpointing and factor * peak(other, False) <= room
         return has_room and (other == plan or not any(devices.each(partial(host_read, scorer, trial))))
 
     captured = plan if wish is True else None
-    if wish == "auto" and not method.new_tokens and _launch_bound(scorer, _passes(shares, plan)):
+    if wish == "auto" and _launch_bound(scorer, _passes(shares, plan)):
         captured = next(filter(is_worth_graphs, candidates[candidates.index(plan) :][:2]), None)
     if captured is None:
         return _recomputing_least(plan, settings, scorer, fits_card)
@@ -152,6 +154,15 @@ def graph_shapes(passes: Sequence[Shape], most_tokens: int, count: int) -> tuple
 def filler(length: int) -> Row:
     """A row of made-up tokens, all trained."""
     return Row((TokenSequence(np.arange(length, dtype=np.int32) % 16, np.arange(length) > 0),))
+
+
+def _likely_steps(schedule: Schedule, method: Method) -> list[list[Row]]:
+    """Some steps' rows. Completions are not known yet, so they get lengths all the way up to their limit."""
+    if not method.new_tokens:
+        return schedule.sample(ROWS_SAMPLED, apart=method.splits_rows)
+    steps = schedule.sample(ROWS_SAMPLED // (MOST_GRAPHS * method.completions) + 1, apart=method.splits_rows)
+    lengths = [math.ceil(method.new_tokens * (1 - part / MOST_GRAPHS)) for part in range(MOST_GRAPHS)]
+    return [completed(rows, method.completions, length) for rows in steps for length in lengths]
 
 
 def _candidates(

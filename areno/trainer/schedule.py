@@ -4,11 +4,12 @@ All three follow from the recipe and the step's number, which counts from 1. So 
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from areno.data import Dataset, Row
+from areno.data import Dataset, Row, TokenSequence
 from areno.recipe.schema import Train
 
 
@@ -65,3 +66,9 @@ class Schedule:
 
 def _multiple(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
+
+
+def completed(prompts: Sequence[Row], count: int, length: int) -> list[Row]:
+    """Stands for a step that is yet to be sampled: each prompt with `count` completions that have nothing in common."""
+    starts, trained = [prompt.sequences[0] for prompt in prompts for _ in range(count)], np.ones(length, np.bool_)
+    return [Row((own + TokenSequence(np.full(length, -1 - n, np.int32), trained),)) for n, own in enumerate(starts)]

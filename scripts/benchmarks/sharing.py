@@ -98,8 +98,7 @@ def _dpo(rows: int, prompt: int, answer: int) -> Work:
 
 
 def _grpo(rows: int, prompt: int, answer: int) -> Work:
-    """GRPO trains without CUDA graphs unless it is told otherwise."""
-    changes = {"method": f"{Path(__file__).with_name('grpo_update.py')}:Update", "engine.cuda_graphs": False}
+    changes = {"method": f"{Path(__file__).with_name('grpo_update.py')}:Update"}
     return _after_prompts(-(-rows // GROUP), min(rows, GROUP), prompt, answer), changes
 
 

@@ -279,3 +279,20 @@ def test_a_step_that_really_runs_out_of_memory_is_tried_again(tmp_path, monkeypa
     assert "without CUDA graphs" in caplog.text
     assert plan(run)["micro_batch_tokens"] <= 128
     assert_same_curves(run, expected, rel=3e-3)
+
+
+def test_grpo_takes_graphs_for_its_updates(tmp_path):
+    """The samples of one step are the same either way. Later ones may part ways by rounding."""
+    rows = [{"prompt": "red river " * (40 + number)} for number in range(8)]
+    grpo = {"group_size": 4, "max_new_tokens": 24, "kl": 0.1, "iterations": 2}
+    found = {}
+    for graphs in ("auto", False):
+        recipe = tiny.recipe(
+            tmp_path, model={"dtype": "bfloat16"}, method="grpo", grpo=grpo, output=tmp_path / str(graphs)
+        )
+        recipe |= {"engine": {"cuda_graphs": graphs}, "train": {"steps": 3, "batch_size": 2}, "data": {"eval": 0}}
+        run = areno.train(recipe, train_data=rows, rewards=[lambda completion, row: sum(map(ord, completion))])
+        assert bool(plan(run)["cuda_graphs"]) == bool(graphs) and plan(run)["sharing"]
+        assert max(tiny.metrics(run, "sampler_gap")) < 0.05
+        found[graphs] = [tiny.metrics(run, key)[0] for key in ("reward", "entropy", "grad_norm")]
+    assert found["auto"] == pytest.approx(found[False], rel=0.03)

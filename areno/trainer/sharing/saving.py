@@ -1,15 +1,14 @@
 """How much of a run's work is in prefixes that the rows of a step have in common. It needs no weights."""
 
 import sys
-from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from areno.data import Row, TokenSequence, balance, micro_batches
+from areno.data import Row, balance, micro_batches
 from areno.data.prefixes import TILE, Forest, Sharing
 from areno.recipe import Recipe, method_of
-from areno.trainer.schedule import Schedule
+from areno.trainer.schedule import Schedule, completed
 
 SHORTEST_PREFIX = 64
 """Under `auto`. A chat template's opening, with its default system prompt, is usually shorter."""
@@ -38,7 +37,7 @@ def saving(recipe: Recipe, schedule: Schedule, sharing: Sharing, devices: int = 
     sharing, costs = sharing._replace(longest=None), np.zeros((2, 2))
     for rows in schedule.sample(ROWS_SAMPLED, apart=method.splits_rows):
         if method.new_tokens:
-            rows = list(_completed(rows, method.completions, -(-method.new_tokens // 2)))
+            rows = completed(rows, method.completions, -(-method.new_tokens // 2))
         plain = [sum(row.token_count for row in share) for share in balance(rows, devices)]
         tokens, work = zip(*(_cost(share, sharing, limit) for share in balance(rows, devices, sharing)), strict=True)
         costs += [(sum(tokens), max(work)), (sum(plain), max(plain))]
@@ -51,10 +50,3 @@ def _cost(rows: list[Row], sharing: Sharing, limit: int | Literal["auto"]) -> tu
     forests = [Forest(group, sharing) for group in groups]
     tokens, slots = sum(own.token_count for own in forests), sum(own.tile_count for own in forests) * TILE
     return tokens, tokens + MIXERS_SHARE * max(slots - tokens, 0)
-
-
-def _completed(prompts: Sequence[Row], count: int, length: int) -> Iterator[Row]:
-    """Each prompt with `count` completions that have nothing in common."""
-    for number in range(len(prompts) * count):
-        completion = TokenSequence(np.full(length, -1 - number, np.int32), np.ones(length, np.bool_))
-        yield Row((prompts[number // count].sequences[0] + completion,))
