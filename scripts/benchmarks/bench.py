@@ -99,13 +99,15 @@ def measure(loop: Loop, warm: int, timed: int, profiled: int) -> Figures:
     """Runs `warm` steps, takes the machine alone, times `timed` steps in a row, and then profiles `profiled` more.
 
     Gives the mean time of a step by the host's clock, the sum of its kernels' times, and the process's age when its
-    first step ended. The machine is this row's until the process ends.
+    first step ended. The machine is this row's until the process ends. With nothing `timed`, the first step is all.
     """
     figures: Figures = {}
 
     def script() -> Iterator[Any]:
         """It goes on after every step, so each `yield` waits for one."""
         figures["_first_step"] = age()
+        if not timed:
+            raise _Done
         yield from range(warm - 1)
         synchronize()
         if ON_GPU:

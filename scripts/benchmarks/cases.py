@@ -51,8 +51,9 @@ def over_its_parts(rows: dict[str, Figures]) -> None:
 
 FEW_ROWS = {"rows": 2, "warm": 1, "timed": 1, "profiled": 1}
 SMALL = FEW_ROWS | {"length": 32}
-SMALL_MODEL = SMALL | {"layers": None, "checkpoint": None}
+SMALL_MODEL = SMALL | {"layers": None, "checkpoint": None, "train.steps": 1000}
 LONG = {"rows": 1, "nf4": True, "warm": 1, "timed": 1}
+ONE_STEP = LONG | {"timed": 0, "train.steps": 1}
 SAMPLING = {"rows": 64, "length": 128, "warm": 1, "timed": 1}
 EXPERTS = {"rows": 2, "layers": 8, "experts": True}
 
@@ -80,8 +81,8 @@ CASES = {
         training("gpt-oss-20b", "areno", "16gb", rows=1, timed=2, mxfp4=True, cap_gb=16),
         training("qwen3-30b-a3b", "areno", "24gb", **LONG, cap_gb=24),
         training("qwen3.5-35b-a3b", "areno", "24gb", **LONG, cap_gb=24),
-        training("llama-8b", "areno", "96k-24gb", **LONG, length=96 * 1024, cap_gb=24),
-        training("qwen3.5-4b", "areno", "128k-24gb", **LONG, length=128 * 1024, cap_gb=24),
+        training("llama-8b", "areno", "96k-24gb", **ONE_STEP, length=96 * 1024, cap_gb=24),
+        training("qwen3.5-4b", "areno", "128k-24gb", **ONE_STEP, length=128 * 1024, cap_gb=24),
     ]),
     # A peer goes on compiling as it meets new lengths, so the warm-up is long.
     "short-rows": Case("8 rows of GSM8K a step", "trainers.sft", FEW_ROWS, [
