@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.backend import MULTIPROCESSORS, ceil_div, dense, has_large_shared_memory, power_of_two
-from areno.ops.device import below, dot, narrow, store
+from areno.ops.device import below, both, dot, narrow, store
 from areno.ops.launch import Relaunched
 from areno.ops.lora.adapters import Adapter
 from areno.ops.sums import sum_parts
@@ -67,7 +67,7 @@ def _product(
         y = dot(x, tl.trans(tl.load(W + input, inside, 0.0, eviction_policy="evict_first")), y)
     y = dot(narrow(t, X.dtype.element_ty), tl.trans(narrow(b.to(tl.float32) * scale, X.dtype.element_ty)), y)
     if BIAS is not None:
-        y += tl.load(BIAS + start + column, (column < height) & (part == 0), 0.0).to(tl.float32)[None, :]
+        y += tl.load(BIAS + start + column, both(column < height, part == 0), 0.0).to(tl.float32)[None, :]
     OUT += (row.to(tl.int64) * tl.num_programs(1) + part) * STARTS[len(WEIGHTS)] + start
     store(OUT + column[None, :], y, (row < rows) & (column < height)[None, :])
 
