@@ -1,7 +1,7 @@
 """Finds out, by trying, whether some work makes the host wait for the GPU. A CUDA graph cannot record such work."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,3 +26,16 @@ def host_reads() -> Iterator[list[str]]:
     for warning in caught:
         if "called a synchronizing" in str(warning.message):
             places.append(f"{'/'.join(Path(warning.filename).parts[-2:])}:{warning.lineno}")
+
+
+def runs_without_waiting(work: Callable[[], object]) -> bool:
+    """For work that calls `torch.ops` directly. Their warnings never reach Python, so a wait has to be an error."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    except RuntimeError:
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    return True

@@ -13,9 +13,9 @@ from areno.engine.host_reads import host_reads
 class Replayed:
     """Runs the first call, records the second, and replays it from then on. Graphs in one `pool` share their memory."""
 
-    def __init__(self, forward: Callable[..., Any], pool: Any = None) -> None:
-        self.forward, self.pool = forward, pool
-        self.recordable: bool | None = None
+    def __init__(self, forward: Callable[..., Any], pool: Any = None, recordable: bool | None = None) -> None:
+        """One that is known to be `recordable` has run already, and its next call is recorded."""
+        self.forward, self.pool, self.recordable = forward, pool, recordable
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, **inputs: Any) -> Any:

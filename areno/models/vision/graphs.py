@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from areno import compat
+from areno.engine.host_reads import runs_without_waiting
 from areno.engine.replay import Replayed
 
 MOST_SIZES = 8
@@ -40,8 +41,8 @@ class TowerGraphs:
 
     def record(self, size: Hashable, forward: Pass, pixels: Tensor) -> None:
         """Keeps the graph only if it gives, for other pixels than it was traced on, the very bits of `forward`."""
-        graph = Replayed(traced(forward, -pixels), self._pool)
-        graph(pixels=pixels)
+        trace = traced(forward, -pixels)
+        graph = Replayed(trace, self._pool, recordable=runs_without_waiting(lambda: trace(pixels)))
         if graph.recordable and torch.equal(graph(pixels=pixels), forward(pixels)):
             self._graphs[size] = graph
 
@@ -59,7 +60,7 @@ def traced(forward: Pass, pixels: Tensor) -> Callable[..., Tensor]:
 class _Trace(compat.TorchDispatchMode):
     def __init__(self, pixels: Tensor) -> None:
         super().__init__()
-        self.graph, self.constants = fx.Graph(), dict[str, Tensor]()
+        self.graph, self.constants, self._device = fx.Graph(), dict[str, Tensor](), pixels.device
         self.nodes = WeakTensorKeyDictionary({pixels: self.graph.placeholder("pixels")})
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,7 +74,8 @@ class _Trace(compat.TorchDispatchMode):
         if x in self.nodes:
             return self.nodes[x]
         name = f"constant_{len(self.constants)}"
-        self.constants[name] = x.detach()  # which keeps a weight's memory in place if the tower moves
+        # Detached, a weight keeps its memory if the tower moves. Indices may come from the host.
+        self.constants[name] = x.detach().to(self._device if x.ndim else x.device)
         return self.graph.get_attr(name)
 
     def _name(self, result: Any, node: fx.Node) -> None:
