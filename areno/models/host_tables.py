@@ -51,6 +51,8 @@ def settle(model: Any, dtype: torch.dtype, device: torch.device) -> None:
     tables = large_tables(model, dtype, device)
     if tables and vars(model).pop("hf_device_map", None):  # accelerate would copy all of a table for each lookup
         remove_hook_from_module(model, recurse=True)
+        for module in model.modules():  # it leaves each with its forward of that time, and 4-bit experts get another
+            vars(module).pop("forward", None)
     for path, table in tables.items():
         if table.weight.is_cpu or table.weight.untyped_storage().resizable():  # borrowed memory is not
             log.info("%s stays in the host's memory: %.1f GB", path, table.weight.nbytes / 1e9)
