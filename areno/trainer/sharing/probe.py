@@ -4,8 +4,8 @@ A few sequences go through the scorer twice, forwards and backwards: packed side
 the device and in the dtype of the run, so it also tries the kernels that trees take.
 
 1. The scores must be the same both times. So must each block's hidden states, and a shared token must get the sum of
-   its copies' gradients. The second pass goes on from the first one's values after each block, so that depth does not
-   amplify rounding.
+   its copies' gradients. After each block, both passes go on from the values of a token's first copy, so that depth
+   does not amplify rounding.
 2. One branch and one tree have no trained token, and lie before the others. No gradient may reach them. A zero is exact
    in every precision, so this finds a leak that is far smaller than the rounding of bfloat16.
 """
@@ -153,7 +153,7 @@ class _Comparison:
         copies = x[0].flatten(1).cpu().float()
         if key.kind == "output":
             self._truths[key] = copies[self._a_copy].to(x.dtype)
-            return x
+            return self._truths[key][self._token_of_copy].view(x.shape).to(x)
         self._truths[key] = torch.zeros(len(self._idle), copies.shape[1]).index_add_(0, self._token_of_copy, copies)
         # Each layer starts at a scale that float16 neither overflows nor loses. Both passes have all the layers.
         self._scales[key] = max(float(copies.abs().max()), 1e-30) if key.path[-1].isdecimal() else 1.0

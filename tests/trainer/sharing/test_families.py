@@ -13,7 +13,7 @@ from areno.models.conformance import assert_same, families, tiny_model
 from areno.ops.attention import reference
 from areno.ops.delta_rule.branches import delta_rule_along_branches
 from areno.trainer.scorer import Scorer
-from areno.trainer.sharing import sharing_for
+from areno.trainer.sharing import probe, sharing_for
 from areno.trainer.sharing.probe import sharing_fault
 from tests.trees import forked_rows, random_rows
 
@@ -102,6 +102,16 @@ def test_dropout_draws_once_for_a_shared_token_and_again_alike_under_checkpointi
         found.append(results(model, Scorer(model, torch.float32, Needs())(batch).logprobs))
     assert_same(found[1], found[0])
     assert not torch.allclose(found[2]["logprobs"], found[0]["logprobs"])
+
+
+def test_the_probes_gaps_do_not_grow_with_depth(monkeypatch):
+    """Copies of a token round differently. A branch is not to be blamed for how far its own copy has drifted."""
+    gaps, compare = {}, probe._Comparison.compare
+    monkeypatch.setattr(probe._Comparison, "compare", lambda own, *x: (compare(own, *x), gaps.update(own.gaps))[0])
+    model = tiny_model("qwen3_5_text", num_hidden_layers=12, layer_types=["linear_attention", "full_attention"] * 6)
+    areno.patch(model.bfloat16())
+    assert sharing_fault(Scorer(model, torch.bfloat16, Needs()), sharing_for([model], 1)[0]) is None
+    assert max(gap for key, gap in gaps.items() if key.kind == "output") < 0.01
 
 
 def test_the_probe_computes_in_the_runs_dtype(monkeypatch):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from torch.distributed.fsdp import FSDPModule
 
 import areno
 from areno.errors import InputError
@@ -154,6 +155,8 @@ def test_two_devices_each_compute_the_trunk(tmp_path, on_one_device):
 
 @pytest.mark.parametrize(("parallel", "fault"), [("ddp", fail_the_second_probe), ("fsdp", break_the_branches)])
 def test_two_devices_go_on_without_sharing_together(tmp_path, parallel, fault, on_one_device):
+    if parallel == "fsdp" and not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("in this torch, FSDP cannot go on after an error")
     with_a_system_prompt(tmp_path)
     path = runs.recipe_file(tmp_path, train=SGD | {"parallel": parallel})
     assert "computed again" in runs.finish("train", path, ranks=2, prepare=fault)
