@@ -43,6 +43,14 @@ def test_hoppers_tiles_and_copy_engine(dim, device, monkeypatch):
     assert_accurate(lambda *x: causal_attention(*x, documents, scale=0.3), lambda *x: formula(*x, positions), *qkv)
 
 
+@pytest.mark.parametrize(("heads", "dim", "length"), [(16, 16, 70), pytest.param(16, 128, 1500, marks=pytest.mark.gpu)])
+def test_eight_query_heads_to_a_key_head_and_a_long_rows_tiles(heads, dim, length, device, monkeypatch):
+    monkeypatch.setenv("ARENO_BACKEND", "triton")
+    monkeypatch.setattr("areno.ops.stash.LONG_ROW", 8)
+    positions, documents, qkv = case([(3, length)], device, torch.bfloat16, dim, heads, kv_heads=2)
+    assert_accurate(lambda *x: causal_attention(*x, documents, scale=0.3), lambda *x: formula(*x, positions), *qkv)
+
+
 @pytest.mark.parametrize(("window", "softcap"), [(1, None), (5, 2.0), (100, None)])
 def test_windows_caps_and_sinks_match_the_formula(window, softcap, backend, device):
     positions, documents, qkv = case([(7, 190)], device, dim=24)

@@ -64,10 +64,11 @@ def attention_key_value_gradients(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, ENDS: tl.tensor, LSE: tl.tensor, DOUT: tl.tensor, DELTA: tl.tensor,
     DK: tl.tensor, DV: tl.tensor, TREE: tl.tuple, length: int, window: int, SCALE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    GROUPS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    group, row, own = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.program_id(1) * KEYS
+    """The query heads form GROUPS, a multiple of KV_HEADS. DK and DV have a head for each, for the caller to add up."""
+    GROUP: tl.constexpr = HEADS // GROUPS
+    group, row, own = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS, tl.program_id(1) * KEYS
     key = own + tl.arange(0, KEYS)
     # A key is seen by the queries from itself up to past_query: some keys by [begin, end), all by [clear, edge).
     last = tl.minimum(key, length - 1)
@@ -78,8 +79,8 @@ def attention_key_value_gradients(
         LIST, count = trees.list_of(TREE, own // KEYS, length, QUERIES)
         begin, end = 0, count * QUERIES
 
-    k = whole_head(K, row, group, own, length, KV_HEADS, DIM, KEYS)
-    v = whole_head(V, row, group, own, length, KV_HEADS, V_DIM, KEYS)
+    k = whole_head(K, row, group // (GROUPS // KV_HEADS), own, length, KV_HEADS, DIM, KEYS)
+    v = whole_head(V, row, group // (GROUPS // KV_HEADS), own, length, KV_HEADS, V_DIM, KEYS)
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for step in range(begin // QUERIES * GROUP, end // QUERIES * GROUP):  # one loop, so one pipeline
         first, head = step // GROUP * QUERIES, group * GROUP + step % GROUP
@@ -100,5 +101,5 @@ def attention_key_value_gradients(
         ds = p * (dp - tl.load(DELTA + statistic)[None, :]) * slope
         dv = dot(narrow(p, q.dtype), dout, dv)
         dk = dot(narrow(ds, q.dtype), q, dk)
-    store_head(DK, (row, group, own, 0), length, KV_HEADS * DIM, DIM, dk * SCALE)
-    store_head(DV, (row, group, own, 0), length, KV_HEADS * V_DIM, V_DIM, dv)
+    store_head(DK, (row, group, own, 0), length, GROUPS * DIM, DIM, dk * SCALE)
+    store_head(DV, (row, group, own, 0), length, GROUPS * V_DIM, V_DIM, dv)

@@ -23,6 +23,8 @@ MOST_COLUMNS = 256
 """Of the output, in one program of the forward pass. Wider values are shared between two, and both find the scores."""
 MOST_KEYS_IN_TREES = 64
 """In a tile of the forward pass. A tree's mask takes two more numbers for each key, which would spill registers."""
+SHARED_BY = 8
+"""So many query heads on one key head are two programs' work. Alone, the first keys' would outlast all the others."""
 
 # Head size -> (queries, keys, warps, stages) of the forward, the query gradient and the key-value gradients.
 LARGE_TILES = {
@@ -31,6 +33,7 @@ LARGE_TILES = {
     256: ((128, 64, 8, 2),),
     512: ((64, 32, 4, 3),),
 }
+LONG_ROW_TILES = {128: ((64, 64, 4, 3), (128, 64, 8, 4), (64, 128, 8, 3))}
 SMALL_TILES = {
     64: ((128, 64, 4, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
     128: ((64, 32, 4, 3), (64, 32, 4, 2), (32, 64, 8, 2)),
@@ -43,8 +46,10 @@ FLOAT32_TILES = {  # whose products run in registers, not on the tensor cores
 }
 
 
-def _tiles(q: Tensor, v: Tensor) -> list[dict[str, int]]:
+def _tiles(q: Tensor, v: Tensor, is_long: bool = False) -> list[dict[str, int]]:
     table = FLOAT32_TILES if q.dtype == torch.float32 else LARGE_TILES if has_large_shared_memory(q) else SMALL_TILES
+    if is_long and table is LARGE_TILES:
+        table = table | LONG_ROW_TILES
     tiles = table[tile_width(max(q.shape[3], v.shape[3], 64))]
     return [{"QUERIES": t[0], "KEYS": t[1], "num_warps": t[2], "num_stages": t[3]} for t in tiles]
 
@@ -104,14 +109,20 @@ def _backward(
     trees: Trees | None, sizes: tuple[Any, ...],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """(dq, dk, dv, delta)"""
-    (batch, length, heads, _), (_, query_tile, key_tile), window = q.shape, _tiles(q, v), sizes[1]
-    dq, dk, dv, delta = (torch.empty_like(x) for x in (q, k, v, lse))
+    (batch, length, heads, _), kv_heads, window = q.shape, k.shape[2], sizes[1]
+    _, query_tile, key_tile = _tiles(q, v, is_long=trees is None and window > 2 * stash.LONG_ROW)
+    parts = 1 if heads // kv_heads % SHARED_BY else 2
+    dq, delta = torch.empty_like(q), torch.empty_like(lse)
+    dk, dv = (x.new_empty(batch, length, kv_heads, parts, x.shape[3]) for x in (k, v))
     keys, values = _whole_heads(k, query_tile["KEYS"]), _whole_heads(v, query_tile["KEYS"])
     grid = (batch * heads, lse.shape[2] // query_tile["QUERIES"])
     tree = listed(trees, window, query_tile["QUERIES"], query_tile["KEYS"], grid[1])
     attention_query_gradient[grid](q, keys, values, starts, out, lse, dout, delta, dq, tree, *sizes, **query_tile)
     queries, upstream = _whole_heads(q, key_tile["QUERIES"]), _whole_heads(dout, key_tile["QUERIES"])
-    grid = (batch * k.shape[2], ceil_div(length, key_tile["KEYS"]))
+    grid = (batch * kv_heads * parts, ceil_div(length, key_tile["KEYS"]))
     tree = listed(trees, window, key_tile["QUERIES"], key_tile["KEYS"], grid[1], for_keys=True)
-    attention_key_value_gradients[grid](queries, k, v, ends, lse, upstream, delta, dk, dv, tree, *sizes, **key_tile)
+    attention_key_value_gradients[grid](
+        queries, k, v, ends, lse, upstream, delta, dk, dv, tree, *sizes, kv_heads * parts, **key_tile
+    )
+    dk, dv = (x.sum(3) if parts > 1 else x[:, :, :, 0] for x in (dk, dv))
     return dq, dk, dv, delta
