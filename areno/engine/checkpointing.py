@@ -44,7 +44,7 @@ class _Checkpoints:
     def __call__(self, layer: Callable[..., Any], *args: Any) -> Any:
         if not torch.is_grad_enabled():
             return layer(*args)
-        stash = Stash(self._latest(), self._keeps_attention)
+        stash = Stash(self._latest(), self._offloads, self._keeps_attention)
         self._latest = weakref.ref(stash)  # the autograd graph owns it
         with saved_tensors_hooks(stash.park, Parked.take) if self._offloads else nullcontext():
             return checkpoint(partial(stash.run, layer), *args, use_reentrant=False)

@@ -62,8 +62,8 @@ class Parked:
 class Stash:
     """For one call of a layer. `before` is that of the layer before, which the backward pass reaches next."""
 
-    def __init__(self, before: "Stash | None", keeps_attention: bool) -> None:
-        self.keeps_attention, self.runs = keeps_attention, 0
+    def __init__(self, before: "Stash | None", offloads: bool, keeps_attention: bool) -> None:
+        self.offloads, self.keeps_attention, self.runs = offloads, keeps_attention, 0
         self.parked: list[Parked] = []
         self._before = before
         self._results: list[tuple[Any, ...]] = []

@@ -1,4 +1,4 @@
-"""`engine.repeatable: false` changes which kernels a long row takes, and nothing else."""
+"""A long row's own paths change its speed and memory, and nothing else."""
 
 from unittest.mock import Mock
 
@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import areno
 from areno.engine import Needs, set_checkpointing
-from areno.models.conformance import tiny_model
+from areno.layers.mixers import delta_net
+from areno.models.conformance import assert_same, tiny_model
 from areno.ops import attention, stash
 from areno.trainer.memory import filler
 from areno.trainer.scorer import Scorer
@@ -50,3 +51,17 @@ def test_only_a_row_that_is_alone_takes_it_and_only_if_asked(repeatable, rows, i
     recipe, counts = tiny.recipe(tmp_path, train={"batch_size": rows, "steps": 3, "samples": 0}, **settings), []
     areno.train(recipe, callbacks=[lambda record: "lr" in record and counts.append(in_pytorch.call_count)])
     assert (counts[1] > counts[0]) == is_taken
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_a_delta_net_in_tiles_follows_stock_transformers(family, device, monkeypatch):
+    """Documents end inside a tile, at its end, and within the convolution's reach on either side of that."""
+    monkeypatch.setattr(delta_net, "LONGEST_WHOLE", 32)
+    monkeypatch.setattr(delta_net, "TILE_TOKENS", 16)
+    model, rows = tiny_model(family, lora=True), [filler(length) for length in (7, 25, 15, 2, 40)]
+    expected = results(model, alone(model, rows))
+    areno.patch(model)
+    set_checkpointing(model, "offload")
+    monkeypatch.setattr(delta_net, "_mix", None)
+    scorer = Scorer(model, torch.float32, Needs())
+    assert_same(results(model, scorer(scorer.collate(rows).to(device)).logprobs), expected)

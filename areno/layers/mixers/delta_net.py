@@ -1,16 +1,18 @@
 """The Gated DeltaNet mixer: the linear attention of Qwen3-Next, Qwen3.5 and Qwen 4."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from areno.layers.backbone import by_name
 from areno.layers.linear import join, project
 from areno.layers.role import Role, can_bypass, has_cache, has_foreign_forward, stock, too_wide
-from areno.ops import decoding
+from areno.ops import decoding, stash
 from areno.ops.attention.documents import Documents, tiles_of
 from areno.ops.backend import use_triton_products, widen
 from areno.ops.convolution import causal_conv1d
@@ -23,6 +25,8 @@ from areno.ops.picks import pick
 
 SHUT = -80.0
 """As b and a, it makes a token leave the state as it is."""
+LONGEST_WHOLE, TILE_TOKENS = 2**15, 2**14
+"""Where checkpoints are offloaded, a longer row goes through in tiles. Whole, a token takes 130 kB in Qwen3.5-4B."""
 
 
 @dataclass(frozen=True)
@@ -70,17 +74,53 @@ class GatedDeltaNet(Role):
             hidden = hidden * mask[..., None].bool()
 
         layout = Layout(module.num_k_heads, module.head_k_dim, module.num_v_heads, module.head_v_dim)
-        projected, ba = (project(hidden, *[getattr(module, name) for name in names]) for names in (self.qkvz, self.ba))
-        if self.by_key_head:
-            group = layout.h // layout.hk
-            projected = _regrouped(projected, [layout.dk, layout.dk, group * layout.dv, group * layout.dv])
-            ba = _regrouped(ba, [group, group])
+        if (
+            hidden.shape[1] > LONGEST_WHOLE
+            and (layer := stash.current())
+            and layer.offloads
+            and not tiles_of(documents)
+        ):
+            return self._in_tiles(module, hidden, layout, documents)
+        projected, ba = self._projected(module, hidden, layout)
         if continuation := kwargs.get("continuation"):
             return project(_continue(module, projected, ba, layout, continuation), module.out_proj)
         if tiles := tiles_of(documents):
             projected, ba = pick(projected, tiles.spread), pick(ba, tiles.spread).where(tiles.own, SHUT)
             return project(pick(_mix(module, projected, ba, layout, documents), tiles.collected), module.out_proj)
         return project(_mix(module, projected, ba, layout, documents), module.out_proj)
+
+    def _projected(self, module: Any, hidden: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        projected, ba = (project(hidden, *[getattr(module, name) for name in names]) for names in (self.qkvz, self.ba))
+        if self.by_key_head:
+            group = layout.h // layout.hk
+            projected = _regrouped(projected, [layout.dk, layout.dk, group * layout.dv, group * layout.dv])
+            ba = _regrouped(ba, [group, group])
+        return projected, ba
+
+    def _in_tiles(self, module: Any, hidden: Tensor, layout: Layout, documents: Documents | None) -> Tensor:
+        """Each tile has a checkpoint, and goes on from the state and the last few tokens of the one before it."""
+        seq_idx = hidden.new_zeros(hidden.shape[:2], dtype=torch.int32) if documents is None else documents.seq_idx
+        outputs, state, lead = [], None, hidden[:, :0]
+        for start, own in zip(range(0, hidden.shape[1], TILE_TOKENS), hidden.split(TILE_TOKENS, 1), strict=True):
+            tile = partial(self._tile, module, layout, seq_idx[:, start - lead.shape[1] : start + TILE_TOKENS])
+            out, state = checkpoint(tile, lead, own, state, use_reentrant=False)
+            outputs.append(out)
+            lead = own[:, -self.reach(module) :]
+        return torch.cat(outputs, 1)
+
+    def _tile(
+        self, module: Any, layout: Layout, seq_idx: Tensor, lead: Tensor, hidden: Tensor, state: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        (projected, ba), first = self._projected(module, torch.cat([lead, hidden], 1), layout), lead.shape[1]
+        qkv, z = layout.split(projected)
+        q, k, v = layout.heads(causal_conv1d(qkv, module.conv1d.weight[:, 0], seq_idx=seq_idx)[:, first:])
+        if state is not None:
+            state = state * (seq_idx[:, first] == seq_idx[:, first - 1]).view(-1, 1, 1, 1)
+        o, state = gated_delta_rule(
+            q, k, v, *_decay_and_beta(module, ba[:, first:]), normalize_qk=True, seq_idx=seq_idx[:, first:],
+            initial_state=state, return_final_state=True,
+        )  # fmt: skip
+        return project(_gated(module, o, z[:, first:], _norm_options(module)), module.out_proj), state
 
 
 def _regrouped(projected: Tensor, widths: list[int]) -> Tensor:
@@ -102,17 +142,21 @@ def _mix(module: Any, projected: Tensor, ba: Tensor, layout: Layout, documents: 
             projected, ba, taps, module.A_log, module.dt_bias, module.norm.weight, documents, layout, norm
         )
 
-    (qkv, z), (b, a) = layout.split(projected), ba.chunk(2, 2)
+    (qkv, z), (g, beta) = layout.split(projected), _decay_and_beta(module, ba)
     seq_idx = None if documents is None else documents.seq_idx
     if tiles := tiles_of(documents):
         seq_idx = tiles.runs
-    g = -widen(module.A_log).exp() * F.softplus(widen(a) + module.dt_bias)
     q, k, v = layout.heads(causal_conv1d(qkv, taps, seq_idx=seq_idx))
     if tiles:
-        o = delta_rule_along_branches(q, k, v, g, widen(b).sigmoid(), tiles)
+        o = delta_rule_along_branches(q, k, v, g, beta, tiles)
     else:
-        o = gated_delta_rule(q, k, v, g, widen(b).sigmoid(), normalize_qk=True, seq_idx=seq_idx)
+        o = gated_delta_rule(q, k, v, g, beta, normalize_qk=True, seq_idx=seq_idx)
     return _gated(module, o, z, norm)
+
+
+def _decay_and_beta(module: Any, ba: Tensor) -> tuple[Tensor, Tensor]:
+    b, a = widen(ba).chunk(2, 2)
+    return -widen(module.A_log).exp() * F.softplus(a + module.dt_bias), b.sigmoid()
 
 
 def _continue(
