@@ -44,6 +44,8 @@ PASSES_PER_GRAPH = 100
 """Capturing a graph costs about as much as its closer fit saves in this many passes."""
 LAUNCH_BOUND = 2e12
 """Tokens times weights per layer, below which launching a layer's kernels can take longer than running them."""
+ALL_WEIGHTS_WORK = 4
+"""A layer that trains all its weights has more products to run than one with adapters, and fewer kernels to launch."""
 ROWS_SAMPLED = 4096
 ROOM_FOR_BRANCHES = 2
 """Times the longest row, for a micro-batch in which prefixes are shared."""
@@ -129,7 +131,7 @@ def plan_memory(
         return has_room and (other == plan or not any(devices.each(partial(host_read, scorer, trial))))
 
     captured = plan if wish is True else None
-    if wish == "auto" and _launch_bound(scorer, _passes(shares, plan)):
+    if wish == "auto" and _launch_bound(scorer, _passes(shares, plan), adapted=bool(recipe.lora)):
         captured = next(filter(is_worth_graphs, candidates[candidates.index(plan) :][:2]), None)
     if captured is None:
         return _recomputing_least(plan, settings, scorer, fits_card)
@@ -284,9 +286,9 @@ def _fits_host(scorer: Scorer, plan: MemoryPlan, longest_row: int) -> bool:
     return needed <= psutil.virtual_memory().available * HEADROOM
 
 
-def _launch_bound(scorer: Scorer, passes: Sequence[Shape]) -> bool:
+def _launch_bound(scorer: Scorer, passes: Sequence[Shape], *, adapted: bool) -> bool:
     per_layer = active_weights(scorer.model) / scorer.model.config.get_text_config().num_hidden_layers
-    return np.mean([shape.tokens for shape in passes]) * per_layer < LAUNCH_BOUND
+    return np.mean([shape.tokens for shape in passes]) * per_layer * (1 if adapted else ALL_WEIGHTS_WORK) < LAUNCH_BOUND
 
 
 def _round_up(tokens: int) -> int:

@@ -68,7 +68,7 @@ CASES = {
         training("mamba2-370m", "floor areno patch stock-mamba_ssm", rows=4, gib=18),
     ]),
     "all-weights": Case("A step on all weights", "steps.step", SMALL_MODEL, [
-        training("llama-1b", "floor areno areno-eager patch compile-liger liger", rows=4, lora=False, gib=42),
+        training("llama-1b", "floor areno areno-graphs patch compile-liger liger", rows=4, lora=False, gib=42),
     ]),
     "4-bit": Case("One checkpointed row in 4 bits", "steps.step", SMALL_MODEL, [
         training("llama-8b", "areno patch unsloth", "2k", rows=1, nf4=True, checkpointing=True, gib=20),

@@ -25,7 +25,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "areno-nf4": {"model.quantize": "nf4"},
     "areno-offload": {"train.checkpointing": "offload"},
     "areno-unrepeatable": {"train.checkpointing": "offload", "engine.repeatable": False},
-    "areno-eager": {"engine.cuda_graphs": False},
+    "areno-graphs": {"engine.cuda_graphs": True},
     "areno-streams": {"model.hyper_connections": 4},
 }
 """The contenders that are `areno.train`, and what each changes in the recipe."""
