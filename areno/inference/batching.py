@@ -26,7 +26,7 @@ PROMPT_TOKENS = 8192
 """In one pass, with padding. A longer prompt goes alone."""
 STEPS_AHEAD = {"cuda": 8}
 """How many steps the host queues before it looks at their tokens. A row that ends in between idles."""
-STEPS_MEANWHILE = {"cuda": 16}
+STEPS_MEANWHILE = {"cuda": 8}
 """And how many before it reads more prompts. To launch that pass takes longer than to run it, and they fill the gap."""
 REFILL = 1 / 16
 """The share of slots that must be free before more prompts are read, since all other rows wait for that."""

@@ -103,13 +103,14 @@ def test_a_waiting_row_takes_the_slot_of_one_that_has_ended(monkeypatch):
     monkeypatch.setattr(batching, "STEPS_MEANWHILE", {})
     model, _ = both("llama")
     generate(model, [[3]], stop_ids=(), max_new_tokens=1)
+    options = {"batch_size": 2, "cuda_graphs": False}  # a replay calls no hook
     with passes(model) as shapes:
-        generate(model, [[3, n] for n in range(4)], stop_ids=(), max_new_tokens=[7, 3, 3, 3], batch_size=2)
+        generate(model, [[3, n] for n in range(4)], stop_ids=(), max_new_tokens=[7, 3, 3, 3], **options)
     assert [rows for rows, length in shapes if length == 1] == [2] * 6
 
 
 def test_the_next_turn_reads_only_its_new_tokens_and_the_cache_is_then_given_back():
-    sampler = Sampler(both("qwen3_5_text")[0])
+    sampler = Sampler(both("qwen3_5_text")[0], cuda_graphs=False)
     with sampler.sampling(stop_ids=()) as complete:
         first = complete(PROMPTS[:2], max_new_tokens=[2, 9])
         later = [PROMPTS[0] + first[0].ids + [7, 8, 9]]

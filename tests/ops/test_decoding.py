@@ -75,7 +75,7 @@ def assert_follows(op, formula, inputs, prompt):
     ],
 )
 def test_attention_to_the_cache(backend, device, monkeypatch, dtype, prompt, heads, dims, parts, options):
-    monkeypatch.setattr(attention_kernels, "MULTIPROCESSORS", parts * 3 * heads[1] // 2)
+    monkeypatch.setattr(attention_kernels, "MULTIPROCESSORS", parts * 3 * heads[1])
     q, k, v = draw(prompt, (heads[0], dims[0]), (heads[1], dims[0]), (heads[1], dims[1]), device=device, dtype=dtype)
     options = options | ({"sinks": torch.randn(heads[0], device=device, dtype=dtype)} if "sinks" in options else {})
     positions = torch.arange(prompt + 5, device=device).expand(2, -1)

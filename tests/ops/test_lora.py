@@ -48,8 +48,11 @@ def test_siblings_match_their_separate_formulas(dtype, backend, device):
         (torch.bfloat16, 3, 200, (70, 24, 8), 6),
         (torch.float16, 70, 40, (16,), 32),
         (torch.float32, 1, 64, (8, 40), 16),
-        pytest.param(torch.bfloat16, 64, 2048, (2048, 512, 512), 16, marks=pytest.mark.gpu),
-        pytest.param(torch.bfloat16, 128, 1024, (8192, 8192), 64, marks=pytest.mark.gpu),
+        *(
+            pytest.param(torch.bfloat16, rows, 2048, heights, rank, marks=pytest.mark.gpu)
+            for rows, rank in [(16, 16), (32, 8), (64, 16), (64, 32), (128, 64)]
+            for heights in [(2048, 512, 512), (8192, 8192)]
+        ),
     ],
 )
 def test_a_decoding_step_matches_the_formulas(dtype, rows, width, heights, rank, backend, device, monkeypatch):

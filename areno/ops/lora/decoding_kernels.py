@@ -3,6 +3,8 @@
 A program takes a tile of one sibling's outputs. As it walks along the inputs it also finds x aᵀ, from the very factors
 that train, so an adapter costs no launch. Where the outputs are too few to fill the card, programs share the walk.
 Their results are linear in x, and a second kernel adds them up.
+
+x must stay the left operand of both products. With a and W there, Triton 3.6 gives wrong sums on Hopper.
 """
 
 from collections.abc import Sequence
@@ -31,7 +33,17 @@ class Tile(NamedTuple):
     rows: int = 64
 
 
-LARGE, SMALL, FLOAT32 = Tile(64, 128, 4, 3), Tile(64, 64, 4, 3), Tile(32, 32, 4, 2, 32)
+WIDE, LARGE, SMALL, FLOAT32 = Tile(128, 64, 4, 4), Tile(64, 128, 4, 5), Tile(64, 64, 4, 3), Tile(32, 32, 4, 2, 32)
+
+
+def _tile(x: Tensor, outputs: int, rank: int) -> Tile:
+    if x.element_size() > 2:
+        return FLOAT32
+    if not has_large_shared_memory(x):
+        return SMALL
+    if outputs > MULTIPROCESSORS * LARGE.columns:
+        return WIDE
+    return LARGE if rank <= 16 else LARGE._replace(stages=3)  # or the factor's tiles would not fit
 
 
 @Relaunched
@@ -75,7 +87,7 @@ def _product(
 def decoding_product(x: Tensor, weights: Sequence[Tensor], adapters: Sequence[Adapter], bias: Tensor | None) -> Tensor:
     """[rows, inputs] to [rows, outputs]. Each weight has an adapter, and these are alike in rank and dtype."""
     (rows, inputs), (a_parts, b_parts, scales) = x.shape, zip(*adapters, strict=True)
-    tile = FLOAT32 if x.element_size() > 2 else LARGE if has_large_shared_memory(x) else SMALL
+    tile = _tile(x, sum(map(len, weights)), len(a_parts[0]))
     starts, height = (0, *accumulate(map(len, weights))), min(max(power_of_two(rows), 16), tile.rows)
     across = sum(ceil_div(len(weight), tile.columns) for weight in weights)
     span = tile.depth * ceil_div(inputs, tile.depth * min(max(MULTIPROCESSORS // across, 1), MOST_PARTS))

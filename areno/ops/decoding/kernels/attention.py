@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from areno.ops.attention.tiles import scores
-from areno.ops.backend import MULTIPROCESSORS, ceil_div, power_of_two, rows_of
+from areno.ops.backend import MULTIPROCESSORS, ceil_div, has_large_shared_memory, power_of_two, rows_of
 from areno.ops.decoding.cache import Buffer, Continuation
 from areno.ops.decoding.kernels.places import memory_of, progress, spans, tokens_at
 from areno.ops.decoding.reference import Scoring
@@ -121,15 +121,16 @@ def remember(k: Tensor, v: Tensor, keys: Buffer, values: Buffer, continuation: C
 def attend_to_cache(q: Tensor, keys: Buffer, values: Buffer, continuation: Continuation, scoring: Scoring) -> Tensor:
     (rows, length, heads, dim), (kv_heads, v_dim) = q.shape, values.tensor.shape[1:]
     grid = (rows * kv_heads, ceil_div(length * heads // kv_heads, QUERIES.value))
-    parts = min(power_of_two(2 * MULTIPROCESSORS // (grid[0] * grid[1])), MOST_PARTS.value)
+    parts = min(power_of_two(MULTIPROCESSORS // (grid[0] * grid[1])), MOST_PARTS.value)
     out = q.new_empty(rows, length, heads, v_dim)
     lse = q.new_empty(rows, length, heads, parts, dtype=torch.float32) if parts > 1 else None
     partial = out if lse is None else lse.new_empty(*lse.shape, v_dim)
     tile = min(TILE_BYTES // (tile_width(max(dim, v_dim)) * q.element_size()), 64)
+    stages = 1 if tile < 32 else 4 if tile == 32 and has_large_shared_memory(q) else 2
     _attend[(*grid, parts)](
         q.contiguous(), keys.address, values.address, continuation.places, scoring.sinks, partial, lse,
         length, scoring.window or 2**30, scoring.scale, scoring.softcap, heads, kv_heads, dim, v_dim, max(tile, 16),
-        num_stages=3 if tile >= 32 else 1,
+        num_stages=stages,
     )  # fmt: skip
     if lse is not None:
         _join[(rows * length * heads,)](partial, lse, out, parts, v_dim)
