@@ -92,16 +92,15 @@ class Forest:
         return ends
 
     @cached_property
-    def runs(self) -> tuple[Indices, Indices, Indices]:
-        """For each run its first token, its length, and how many tokens before it a convolution needs."""
+    def runs(self) -> tuple[Indices, Indices]:
+        """For each run its first token and its length."""
         firsts = np.flatnonzero(np.diff(self.ends, prepend=0))
-        return firsts, np.diff(firsts, append=self.token_count), np.minimum(self.positions[firsts], self._reach or 0)
+        return firsts, np.diff(firsts, append=self.token_count)
 
     @property
     def tile_counts(self) -> Indices:
         """For each run."""
-        _, lengths, leads = self.runs
-        return -(-(leads + lengths) // TILE)
+        return -(-self.runs[1] // TILE)
 
     @property
     def tile_count(self) -> int:

@@ -38,7 +38,7 @@ def collate_shared(
         target_counts[path[-1]] += sequence.target_count
     flat = np.concatenate(predictors)
 
-    tiles = None if sharing.reach is None else _tiles(forest, len(ids), tile_count)
+    tiles = None if sharing.reach is None else _tiles(forest, sharing.reach, len(ids), tile_count)
     picks = Picks.of(_padded(flat, target_count, -1), len(ids))
     branches = Branches(_int32(positions[None]), _int32(target_counts), picks, tiles)
     documents = Documents(_int32(seq_idx[None]), _int32(starts[None]), _int32(ends[None]), longest, branches)
@@ -46,36 +46,41 @@ def collate_shared(
     return with_targets(rows, inputs, documents, flat, np.concatenate(targets), target_count, forest.token_count)
 
 
-def _tiles(forest: Forest, tokens: int, tile_count: int) -> Tiles:
-    """The row's padding gets no slots. The tiles that are left over form one run of zeros."""
-    (firsts, lengths, leads), counts = forest.runs, forest.tile_counts
-    last_slots, total = counts.cumsum() * TILE, max(int(counts.sum()), tile_count)
-    places = np.arange(forest.token_count) + np.repeat(last_slots - lengths - firsts, lengths)
+def _tiles(forest: Forest, reach: int, tokens: int, tile_count: int) -> Tiles:
+    """The row's padding gets no slots. Each tile that is left over is an empty run."""
+    (firsts, lengths), counts = forest.runs, forest.tile_counts
+    used = int(counts.sum())
+    spare, total = np.arange(used, tile_count), max(used, tile_count)
+    places = np.arange(forest.token_count) + np.repeat((counts.cumsum() - counts) * TILE - firsts, lengths)
     sources = np.full(total * TILE, -1)
     sources[places] = np.arange(forest.token_count)
-    own, earlier = sources >= 0, firsts
-    for back in range(1, leads.max() + 1):
-        earlier, needed = forest.parents[earlier], leads >= back
-        sources[places[firsts[needed]] - back] = earlier[needed]
 
-    # These are by run, with the one that is left over last.
-    parent_tokens, tile_of = forest.parents[firsts], places // TILE
-    parents = np.append(np.where(parent_tokens < 0, -1, tile_of[parent_tokens]), -1)
-    ends = np.append(tile_of[forest.ends[firsts] - 1] + 1, total)
-    counts = np.append(counts, total - counts.sum())
-    bounds = np.stack([counts.cumsum() - counts, counts.cumsum()], 1)
-
-    tile, run = np.arange(total), np.repeat(np.arange(len(counts)), counts)
+    # With -1 at its end, a table takes "none" to none.
+    before, tile_of = np.append(forest.parents, -1), np.append(places // TILE, -1)
+    leads = sources[::TILE, None]
+    for _ in range(max(reach, 1)):
+        leads = np.hstack([before[leads[:, :1]], leads])
+    parents = tile_of[leads[:, -2]]
+    ends = np.append(tile_of[forest.ends[sources[: used * TILE : TILE]] - 1], spare) + 1
+    run_ends = np.append(counts.cumsum(), spare + 1)
     return Tiles(
-        spread=Picks.of(sources, tokens),
-        collected=Picks.of(_padded(places, tokens, -1), len(sources)),
-        own=torch.from_numpy(own[None, :, None]),
-        runs=_int32(run.repeat(TILE)[None]),
-        parents=_int32(np.where(tile == bounds[run, 0], parents[run], tile - 1)),
-        ends=_int32(ends[run]),
-        bounds=_int32(bounds[run]),
-        later=_int32(np.maximum.accumulate(ends[run]) - tile - 1),
+        Picks.of(sources, tokens),
+        Picks.of(_padded(places, tokens, -1), len(sources)),
+        Picks.of(leads[:, :reach].flatten(), tokens),
+        torch.from_numpy(sources[None, :, None] >= 0),
+        *map(_int32, (parents, ends, *_jobs(run_ends, parents, ends))),
     )
+
+
+def _jobs(run_ends: Indices, parents: Indices, ends: Indices) -> tuple[Indices, Indices]:
+    """`Tiles.runs` and `Tiles.jobs`. The longest leaves go first, so that programs which take turns end together."""
+    runs = np.stack([np.append(0, run_ends[:-1]), run_ends], 1)
+    is_leaf = ends[runs[:, 0]] == run_ends
+    trunks, leaves = runs[~is_leaf], runs[is_leaf]
+    ordered = np.concatenate([trunks, leaves[np.argsort(leaves[:, 0] - leaves[:, 1], kind="stable")]])
+    begins = np.flatnonzero(parents[trunks[:, 0]] < 0), np.arange(len(trunks), len(runs))
+    jobs = [_padded(own, len(ends) + 1, end) for own, end in zip(begins, (len(trunks), len(runs)), strict=True)]
+    return np.pad(ordered, ((0, len(ends) - len(runs)), (0, 0))), np.stack(jobs)
 
 
 def _padded(values: Indices, size: int, filler: int) -> Indices:

@@ -12,6 +12,7 @@ A *run* is a stretch without a fork, in which `ends` does not change: here AB, C
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from areno.ops.picks import Picks
@@ -20,30 +21,40 @@ from areno.ops.picks import Picks
 class Tiles(NamedTuple):
     """The row once more, for convolutions and scans: each run fills whole tiles, of S slots in all.
 
-    A run ends with its last tile, so that a state is handed on at the border of a tile. Before its own tokens stand
-    copies of the few that lead up to it, which a convolution reads, and before those zeros. A scan passes over both.
+    So a state is handed on at the border of a tile. The slots after a run's last token hold zeros, which a scan passes
+    over. A *leaf* is a run that nothing continues, and a tree's other runs are its *trunk*.
     """
 
     spread: Picks
     """From tokens to slots."""
     collected: Picks
     """From slots to tokens."""
+    leads: Picks
+    """From tokens to [tiles · reach]: the few that lead up to each tile, which a convolution reads."""
     own: Tensor
-    """bool [1, S, 1]: whether a slot has a token of its run."""
-    runs: Tensor
-    """int32 [1, S]: the number of each slot's run, to serve as `seq_idx`."""
+    """bool [1, S, 1]: whether a slot has a token."""
     parents: Tensor
     """int32 [tiles]: the tile whose state each goes on from, or -1."""
     ends: Tensor
     """int32 [tiles]: one past the last tile that continues each."""
-    bounds: Tensor
-    """int32 [tiles, 2]: the first tile of each one's run, and one past the last."""
-    later: Tensor
-    """int32 [tiles]: how many tiles follow each in its tree."""
+    runs: Tensor
+    """int32 [tiles, 2]: a run's first tile, and one past its last. The trunks' come in their order, then the leaves."""
+    jobs: Tensor
+    """int32 [2, tiles + 1]: where in `runs` each trunk begins, and each leaf. The end of the last fills the rest."""
 
     @property
     def size(self) -> int:
-        return self.runs.shape[1] // len(self.parents)
+        return len(self.spread.sources) // len(self.parents)
+
+    @property
+    def reach(self) -> int:
+        return len(self.leads.sources) // len(self.parents)
+
+    def earlier(self, back: Tensor) -> Tensor:
+        """[T, n]: for each token, those that lie `back` [n] places before it in its sequences, or -1."""
+        slots = self.collected.sources[:, None]
+        rows = torch.cat([self.leads.sources.view(-1, self.reach), self.spread.sources.view(-1, self.size)], 1)
+        return rows[slots // self.size, self.reach + slots % self.size - back]
 
 
 class Branches(NamedTuple):

@@ -24,6 +24,7 @@ from areno.data.shared_batch import collate_shared
 from areno.ops import backend, decoding, experts, rehearsal
 from areno.ops.attention import Documents, causal_attention
 from areno.ops.card import Card
+from areno.ops.convolution.branches import convolution_along_branches
 from areno.ops.decoding.cache import Cache, Place
 from areno.ops.delta_rule.branches import delta_rule_along_branches
 from areno.ops.experts.four_bit import to_nf4
@@ -126,7 +127,8 @@ def branches(dtype, heads=(128, 256)):
     tiles, tensor = documents.branches.tiles, partial(draw, dtype=dtype)
     for dim in heads:
         both_ways(causal_attention(*(tensor(1, 8, 2, dim) for _ in "qkv"), documents, scale=0.1))
-    x, g = pick(tensor(1, 8, 256), tiles.spread).view(1, -1, 2, 128), draw(1, 64, 2, dtype=torch.float32)
+    x = convolution_along_branches(tensor(1, 8, 256), tensor(256, 4), tensor(256), tiles).view(1, -1, 2, 128)
+    g = pick(draw(1, 8, 2, dtype=torch.float32), tiles.spread)
     both_ways(delta_rule_along_branches(x, x, x, g, g, tiles))
 
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from areno.data.prefixes import Forest
 from areno.data.shared_batch import collate_shared
-from areno.ops import causal_conv1d
 from areno.ops.attention import causal_attention
+from areno.ops.convolution.branches import convolution_along_branches
 from areno.ops.delta_rule.branches import delta_rule_along_branches
 from areno.ops.picks import Picks, pick
 from areno.ops.state_space.branches import ssd_along_branches
@@ -39,8 +39,8 @@ def paths(*interpreted):
 
 
 class Case:
-    def __init__(self, forks, device, **padding):
-        rows, sharing = forked_rows(*forks), EVERYTHING._replace(reach=3)
+    def __init__(self, forks, device, reach=3, **padding):
+        rows, sharing = forked_rows(*forks), EVERYTHING._replace(reach=reach)
         self.device, self.forest = device, Forest(rows, sharing)
         self.documents = collate_shared(rows, sharing, **padding).to(device).documents
         self.tiles = self.documents.branches.tiles
@@ -117,13 +117,29 @@ def test_attention_visits_no_tile_of_another_branch(window, device):
         assert visits[own, 1, : visits[own, 0, -1]].tolist() == [*expected, own * 32 + 1]
 
 
-def test_the_convolution_starts_from_the_trunks_last_inputs(device):
-    def formula(x, weight, bias):
-        return F.silu(F.conv1d(F.pad(x.mT, (3, 0)), weight[:, None], bias, groups=8).mT)
+def assert_convolves(case, dtype, channels, width=4, silu=True):
+    """x is a slice, with whatever padding the case has."""
+    padding = len(case.tiles.collected.sources) - case.forest.token_count
 
-    case = Case(SHORT, device)
-    inputs = case.draw(8), torch.randn(8, 4, device=device), torch.randn(8, device=device)
-    assert_accurate(case.in_tiles(partial(causal_conv1d, seq_idx=case.tiles.runs), 1), case.alone(formula, 1), *inputs)
+    def formula(x, weight, bias):
+        y = F.conv1d(F.pad(x[..., :channels].mT, (width - 1, 0)), weight[:, None], bias, groups=channels).mT
+        return F.silu(y) if silu else y
+
+    def convolution(x, weight, bias):
+        padded = torch.cat([x, x[:, :padding]], 1)[..., :channels]
+        slots = convolution_along_branches(padded, weight, bias, case.tiles, silu=silu)
+        return pick(slots, case.tiles.collected)[:, : x.shape[1]]
+
+    x = case.draw(channels + 16, dtype=dtype)
+    inputs = x, torch.randn(channels, width).to(x), torch.randn(channels).to(x)
+    assert_accurate(convolution, case.alone(formula, 1), *inputs)
+    return convolution, inputs
+
+
+@paths(torch.float32, torch.bfloat16)
+@pytest.mark.parametrize(("width", "reach", "silu"), [(4, 3, True), (3, 9, False), (1, 0, True)])
+def test_the_convolution_starts_from_the_trunks_last_inputs(width, reach, silu, dtype, backend, device):
+    assert_convolves(Case(SHORT, device, reach, length=160, tile_count=11), dtype, 8, width, silu)
 
 
 def assert_close_to(op, formula, inputs):
@@ -170,6 +186,12 @@ def test_the_delta_rule_starts_from_the_trunks_state(dtype, backend, device, mon
     assert_follows_the_delta_rule(Case(SHORT[:3] if dtype == torch.float32 else SHORT, device, tile_count=5), dtype)
 
 
+def test_a_program_of_the_delta_rule_takes_one_job_after_another(device, monkeypatch):
+    monkeypatch.setenv("ARENO_BACKEND", "triton")
+    monkeypatch.setattr("areno.ops.delta_rule.fused.MULTIPROCESSORS", 1)
+    assert_follows_the_delta_rule(Case(((0, 0, 9), (0, 4, 3), (0, 0, 8), (2, 5, 2)), device), torch.bfloat16)
+
+
 def test_picks_take_copies_and_zeros(backend, device):
     sources = np.array([3, -1, 0, 3, 3, 19, *[5] * 14])
     picks = Picks(*(x.to(device) for x in Picks.of(sources, 20)))
@@ -182,6 +204,7 @@ def test_picks_take_copies_and_zeros(backend, device):
 def test_long_trees_are_accurate_and_repeat_bit_for_bit(dim):
     case = Case(((0, 0, 1100), *[(0, 1024, 130)] * 7, (3, 1100, 700), (0, 0, 300), (9, 77, 200)), "cuda")
     checked = [assert_attends(case, torch.bfloat16, dim, 8, 2, window=window) for window in (None, 300)]
+    checked.append(assert_convolves(case, torch.bfloat16, 12 * dim))
     if dim <= 128:
         checked.append(assert_follows_the_delta_rule(case, torch.bfloat16, dim))
     for op, inputs in checked:

@@ -16,6 +16,7 @@ from areno.ops import decoding, stash
 from areno.ops.attention.documents import Documents, tiles_of
 from areno.ops.backend import use_triton_products, widen
 from areno.ops.convolution import causal_conv1d
+from areno.ops.convolution.branches import convolution_along_branches
 from areno.ops.delta_rule import LARGEST_HEAD, gated_delta_rule
 from areno.ops.delta_rule.branches import delta_rule_along_branches
 from areno.ops.delta_rule.layout import Layout
@@ -84,9 +85,6 @@ class GatedDeltaNet(Role):
         projected, ba = self._projected(module, hidden, layout)
         if continuation := kwargs.get("continuation"):
             return project(_continue(module, projected, ba, layout, continuation), module.out_proj)
-        if tiles := tiles_of(documents):
-            projected, ba = pick(projected, tiles.spread), pick(ba, tiles.spread).where(tiles.own, SHUT)
-            return project(pick(_mix(module, projected, ba, layout, documents), tiles.collected), module.out_proj)
         return project(_mix(module, projected, ba, layout, documents), module.out_proj)
 
     def _projected(self, module: Any, hidden: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -133,6 +131,8 @@ def _regrouped(projected: Tensor, widths: list[int]) -> Tensor:
 def _mix(module: Any, projected: Tensor, ba: Tensor, layout: Layout, documents: Documents | None) -> Tensor:
     """What lies between the projections. `torch.compile` cannot trace its writes to slices, and has nothing to fuse."""
     norm, taps = _norm_options(module), module.conv1d.weight[:, 0]
+    if tiles := tiles_of(documents):
+        ba = pick(ba, tiles.spread).where(tiles.own, SHUT)
     # The joined kernels find a token by the stride of the length, which says nothing where the length is 1.
     fits = max(layout.dk, layout.dv) <= LARGEST_HEAD and projected.shape[1] > 1 and projected.numel() > 0
     if use_triton_products(projected) and fits and norm is not None and projected.dtype != torch.float16:
@@ -143,13 +143,12 @@ def _mix(module: Any, projected: Tensor, ba: Tensor, layout: Layout, documents: 
         )
 
     (qkv, z), (g, beta) = layout.split(projected), _decay_and_beta(module, ba)
-    seq_idx = None if documents is None else documents.seq_idx
-    if tiles := tiles_of(documents):
-        seq_idx = tiles.runs
-    q, k, v = layout.heads(causal_conv1d(qkv, taps, seq_idx=seq_idx))
     if tiles:
-        o = delta_rule_along_branches(q, k, v, g, beta, tiles)
+        o = delta_rule_along_branches(*layout.heads(convolution_along_branches(qkv, taps, None, tiles)), g, beta, tiles)
+        o = pick(o.flatten(2), tiles.collected).unflatten(2, o.shape[2:])
     else:
+        seq_idx = None if documents is None else documents.seq_idx
+        q, k, v = layout.heads(causal_conv1d(qkv, taps, seq_idx=seq_idx))
         o = gated_delta_rule(q, k, v, g, beta, normalize_qk=True, seq_idx=seq_idx)
     return _gated(module, o, z, norm)
 

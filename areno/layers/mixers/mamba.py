@@ -15,6 +15,7 @@ from areno.ops.attention.documents import tiles_of
 from areno.ops.backend import use_triton_products
 from areno.ops.branches import Tiles
 from areno.ops.convolution import causal_conv1d
+from areno.ops.convolution.branches import convolution_along_branches
 from areno.ops.gated_norm import Norm, gated_rms_norm
 from areno.ops.picks import pick
 from areno.ops.state_space import ssd
@@ -129,7 +130,7 @@ def _gated(module: Any, y: Tensor, gate: Tensor, norm: Norm | None) -> Tensor:
 def _mix_branches(module: Any, projected: Tensor, tiles: Tiles) -> Tensor:
     """`_mix` where the documents are trees."""
     gate, xBC, dt = _split_projection(module, projected)
-    xBC = causal_conv1d(pick(xBC, tiles.spread), module.conv1d.weight[:, 0], module.conv1d.bias, seq_idx=tiles.runs)
+    xBC = convolution_along_branches(xBC, module.conv1d.weight[:, 0], module.conv1d.bias, tiles)
     x, B, C = _split_heads(module, xBC)
     y = ssd_along_branches(
         x, pick(dt, tiles.spread), -module.A_log.float().exp(), B, C, tiles,

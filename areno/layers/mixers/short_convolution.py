@@ -10,6 +10,7 @@ from areno.layers.role import Role, has_cache, has_foreign_forward, stock
 from areno.ops import decoding
 from areno.ops.attention.documents import tiles_of
 from areno.ops.convolution import causal_conv1d
+from areno.ops.convolution.branches import convolution_along_branches
 from areno.ops.picks import pick
 
 
@@ -37,10 +38,7 @@ class ShortConvolution(Role):
         if continuation := kwargs.get("continuation"):
             mixed = decoding.convolve(b * x, taps, module.conv.bias, continuation, silu=False)
         elif tiles := tiles_of(documents):
-            slots = causal_conv1d(
-                pick(b * x, tiles.spread), taps, module.conv.bias, seq_idx=tiles.runs, activation=None
-            )
-            mixed = pick(slots, tiles.collected)
+            mixed = pick(convolution_along_branches(b * x, taps, module.conv.bias, tiles, silu=False), tiles.collected)
         else:
             mixed = causal_conv1d(b * x, taps, module.conv.bias, seq_idx=seq_idx, activation=None)
         return project(c * mixed, module.out_proj)

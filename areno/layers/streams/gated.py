@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from areno.layers.reads import where_read
 from areno.layers.role import Role, has_foreign_forward, stock
 from areno.ops.attention.documents import Documents, tiles_of
 from areno.ops.convolution import causal_conv1d
+from areno.ops.convolution.branches import tile_by_tile
 from areno.ops.norm import rms_norm
 from areno.ops.picks import pick
 
@@ -96,7 +98,7 @@ class NGramMemory(Role):
         recalled = (gates * project(embedded, module.value_proj).unsqueeze(-2)).flatten(-2)
         normed = module.norm_conv(recalled)
         if tiles := tiles_of(documents):
-            mixed = _dilated_convolution(module.conv1d, pick(normed, tiles.spread), tiles.runs)
+            mixed = tile_by_tile(partial(_dilated_convolution, module.conv1d), normed, tiles)
             return recalled + pick(mixed, tiles.collected)
         return recalled + _dilated_convolution(module.conv1d, normed, documents.seq_idx)
 
@@ -106,20 +108,20 @@ def _embed_ngrams(embedding: Any, ids: Tensor, documents: Documents) -> Tensor:
     back = torch.arange(embedding.ngram_size, device=ids.device) - embedding.context_len
     places = torch.arange(ids.shape[1], device=ids.device)[:, None] + back
     outside = places < documents.starts[..., None]
-    if documents.branches and (tiles := documents.branches.tiles):
-        places = tiles.spread.sources[tiles.collected.sources[:, None] + back]
-        outside = documents.branches.positions[..., None] + back < 0
+    if tiles := tiles_of(documents):
+        places = tiles.earlier(-back)
+        outside = places < 0
     ngrams = ids[:, places.clamp(min=0)].masked_fill(outside, embedding.eos_token_id)
     return embedding(ngrams.flatten(0, 1), None)[:, -1].unflatten(0, ids.shape)
 
 
-def _dilated_convolution(convolution: Any, x: Tensor, seq_idx: Tensor) -> Tensor:
+def _dilated_convolution(convolution: Any, x: Tensor, seq_idx: Tensor | None = None) -> Tensor:
     """With a dilation of d it is a plain convolution over every d-th token, so each such sequence becomes a row."""
     (batch, length, _), (dilation,) = x.shape, convolution.dilation
 
     def in_rows(x: Tensor) -> Tensor:
         return F.pad(x, (0, 0, 0, -length % dilation)).unflatten(1, (-1, dilation)).transpose(1, 2).flatten(0, 1)
 
-    seq_idx = in_rows(seq_idx[..., None])[..., 0]
+    seq_idx = None if seq_idx is None else in_rows(seq_idx[..., None])[..., 0]
     y = causal_conv1d(in_rows(x), convolution.weight[:, 0], convolution.bias, seq_idx=seq_idx)
     return y.unflatten(0, (batch, dilation)).transpose(1, 2).flatten(1, 2)[:, :length]

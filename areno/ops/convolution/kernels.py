@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from areno.ops.backend import ceil_div, dense, rows_of
-from areno.ops.device import sigmoid, store, zeros
+from areno.ops.convolution import windows
+from areno.ops.device import store, zeros
 from areno.ops.launch import Relaunched
 
 SIZES = {"RUN": 32, "RUNS": 4, "BLOCK": 256, "STAGES": 4}
@@ -30,47 +31,12 @@ def _place(length: int, RUN: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constex
 
 
 @triton.jit
-def _parameters(
-    weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tl.tuple, tl.tensor]:
-    taps: tl.tuple = ()
-    for k in tl.static_range(WIDTH):
-        taps += (tl.load(weight + channel * WIDTH + k, channel < CHANNELS, 0.0).to(tl.float32),)
-    return taps, 0.0 if bias is None else tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
-
-
-@triton.jit
 def _starts_document(seq_idx: tl.tensor, origin: tl.tensor, token: tl.tensor, length: int) -> tl.tensor:
     starts = token == 0
     if seq_idx is not None:
         follows = (token > 0) & (token < length)
         starts = tl.load(seq_idx + origin + token, follows, 0) != tl.load(seq_idx + origin + token - 1, follows, 0)
     return starts
-
-
-@triton.jit
-def _slide(window: tl.tuple, newest: tl.tensor, starts: tl.tensor) -> tl.tuple:
-    """The window one token on. A new document finds it empty."""
-    slid: tl.tuple = ()
-    for k in tl.static_range(1, len(window)):
-        slid += (tl.where(starts, 0.0, window[k]),)
-    return slid + (newest,)  # noqa: RUF005 (Triton has no starred expressions)
-
-
-@triton.jit
-def _weighted_sum(window: tl.tuple, taps: tl.tuple, offset: tl.tensor) -> tl.tensor:
-    for k in tl.static_range(len(window)):
-        offset += taps[k] * window[k]
-    return offset
-
-
-@triton.jit
-def _add_products(sums: tl.tuple, factors: tl.tuple, x: tl.tensor, age: tl.tensor) -> tl.tuple:
-    """sums + factors · x, at the newest place of the window and the `age` places before it."""
-    grown: tl.tuple = ()
-    for k in tl.static_range(len(sums)):
-        grown += (tl.where(age >= len(sums) - 1 - k, sums[k] + factors[k] * x, sums[k]),)
-    return grown
 
 
 @Relaunched
@@ -81,16 +47,14 @@ def _convolution_kernel(
     RUN: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     origin, first, channel = _place(length, RUN, RUNS, BLOCK)
-    taps, offset = _parameters(weight, bias, channel, CHANNELS, WIDTH)
+    taps, offset = windows.parameters(weight, bias, channel, CHANNELS, WIDTH)
     window = zeros(WIDTH, RUNS, BLOCK)
     for step in tl.range(1 - WIDTH, RUN, num_stages=STAGES):
         token = first + step
         inside = (token >= 0) & (token < length) & (channel < CHANNELS)
         newest = tl.load(x + (origin + token) * X_STRIDE + channel, inside, 0.0).to(tl.float32)
-        window = _slide(window, newest, _starts_document(seq_idx, origin, token, length))
-        total = _weighted_sum(window, taps, offset)
-        if SILU:
-            total *= sigmoid(total)
+        window = windows.slide(window, newest, _starts_document(seq_idx, origin, token, length))
+        total = windows.output(window, taps, offset, SILU)
         store(y + (origin + token) * CHANNELS + channel, total, inside & (step >= 0))
 
 
@@ -104,7 +68,7 @@ def _convolution_backward_kernel(
     RUN: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     origin, first, channel = _place(length, RUN, RUNS, BLOCK)
-    taps, offset = _parameters(weight, bias, channel, CHANNELS, WIDTH)
+    taps, offset = windows.parameters(weight, bias, channel, CHANNELS, WIDTH)
     window, pending, d_taps = zeros(WIDTH, RUNS, BLOCK), zeros(WIDTH, RUNS, BLOCK), zeros(WIDTH, RUNS, BLOCK)
     d_offset = tl.zeros((RUNS, BLOCK), tl.float32)
     age = tl.full((RUNS, 1), WIDTH, tl.int32)  # tokens since the document began, or enough of them
@@ -114,14 +78,11 @@ def _convolution_backward_kernel(
         newest = tl.load(x + (origin + token) * X_STRIDE + channel, inside, 0.0).to(tl.float32)
         d_total = tl.load(dy + (origin + token) * DY_STRIDE + channel, inside & (step >= 0), 0.0).to(tl.float32)
         starts = _starts_document(seq_idx, origin, token, length)
-        window = _slide(window, newest, starts)
+        window = windows.slide(window, newest, starts)
         age = tl.where(starts, 0, age + 1)
-        if SILU:
-            total = _weighted_sum(window, taps, offset)
-            gate = sigmoid(total)
-            d_total *= gate * (1 + total * (1 - gate))
+        d_total = windows.before_activation(d_total, window, taps, offset, SILU)
 
-        pending = _add_products(_slide(pending, tl.zeros((RUNS, BLOCK), tl.float32), False), taps, d_total, age)
+        pending = windows.passed_back(pending, taps, d_total, age)
         done = token - (WIDTH - 1)
         finished = (done >= first) & (done < length) & (channel < CHANNELS)
         store(dx + (origin + done) * DX_STRIDE + channel, pending[0], finished)
@@ -129,13 +90,10 @@ def _convolution_backward_kernel(
         if sums is not None:
             own = tl.where(step < RUN, d_total, 0.0)
             d_offset += own
-            d_taps = _add_products(d_taps, window, own, WIDTH)
+            d_taps = windows.add_products(d_taps, window, own, WIDTH)
 
     if sums is not None:
-        sums += tl.program_id(0).to(tl.int64) * (WIDTH + 1) * CHANNELS + channel
-        for k in tl.static_range(WIDTH):
-            tl.store(sums + k * CHANNELS, tl.sum(d_taps[k], 0, keep_dims=True), channel < CHANNELS)
-        tl.store(sums + WIDTH * CHANNELS, tl.sum(d_offset, 0, keep_dims=True), channel < CHANNELS)
+        windows.store_sums(sums, d_taps, d_offset, channel, CHANNELS)
 
 
 def _grid(x: Tensor) -> tuple[int, int]:
@@ -162,16 +120,13 @@ def backward(
     trained: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Fills dx, which may be a slice. Returns the gradients of the weight and the bias, if they are `trained`."""
-    grid, (channels, width), rows, dy = _grid(x), weight.shape, rows_of(x), rows_of(dy)
-    sums = x.new_empty(grid[0], width + 1, channels, dtype=torch.float32) if trained else None
+    grid, rows, dy = _grid(x), rows_of(x), rows_of(dy)
+    sums = windows.room_for_sums(weight, grid[0]) if trained else None
     _convolution_backward_kernel[grid](
         rows, weight, bias, seq_idx, dy, dx, sums, x.shape[1],
-        channels, width, rows.stride(0), dy.stride(0), dx.stride(1), silu, **SIZES,
+        *weight.shape, rows.stride(0), dy.stride(0), dx.stride(1), silu, **SIZES,
     )  # fmt: skip
-    if sums is None:
-        return None, None
-    sums = sums.sum(0)
-    return sums[:width].T, None if bias is None else sums[width]
+    return windows.parameter_gradients(sums, bias)
 
 
 class CausalConvolution(torch.autograd.Function):

@@ -19,7 +19,7 @@ from areno.ops.delta_rule.reference import Options
 from areno.ops.delta_rule.solve import solve_chunks
 from areno.ops.delta_rule.tiling import SOLVE_REGISTERS, USUAL_DOCUMENT, pieces, tiling
 from areno.ops.delta_rule.tokens import FACTORS
-from areno.ops.delta_rule.trees import walk_trees
+from areno.ops.delta_rule.trees import LEAVES, TRUNKS, walk_trees
 from areno.ops.delta_rule.walks import walk_rows
 from areno.ops.heads import in_tiles, tile_width
 from areno.ops.rehearsal import rehearsed
@@ -131,12 +131,11 @@ def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, piece: range, *walks: 
     v, tiles = walks[0].values, ctx.tiling
     (b, length, h, dv), (key_heads, dk), padded = v.shape, k.shape[2:], chunks.a.shape[1]
     documents = ceil_div(len(piece) * tiles.chunk, ctx.longest)  # at least
-    # Trees are few and long. With one tile for all of them, a run launches only binaries that its probe has proved.
-    is_narrow = ctx.trees is not None or 2 * len(walks) * b * h * documents <= MULTIPROCESSORS
+    # With one tile for all trees, a run launches only binaries that its probe has proved.
+    is_narrow = ctx.trees is None and 2 * len(walks) * b * h * documents <= MULTIPROCESSORS
     launch = tiles.narrow_walk if is_narrow else tiles.walk
     keys, values = tile_width(dk), min(tile_width(dv), launch.columns)
     rows = b * h * ceil_div(dv, values)
-    segments = max(min(MULTIPROCESSORS // (rows * len(walks)), len(piece) // 4), 1)  # a second wave would only wait
     tensors: list[Any] = [None] * 10
     strides = [0] * 4
     for i, (x, first, last, out, states) in enumerate(walks):
@@ -148,14 +147,23 @@ def _walk(ctx: Any, q: Tensor, k: Tensor, chunks: Chunks, piece: range, *walks: 
         in_tiles(chunks.factors, 1, tiles.chunk), chunks.through,
     )  # fmt: skip
     sizes = q.stride(1), k.stride(1), *strides, h, h // key_heads, dk, dv, keys, values, tiles.chunk, launch.stages
-    grid, trees = (rows, segments, len(walks)), ctx.trees
-    if trees is None:
-        walk_rows[grid](*read, *tensors, length, padded, piece.start, len(piece), *sizes, num_warps=launch.warps)
+
+    def grid(directions: int, most: int) -> tuple[int, int, int]:
+        return rows, max(min(MULTIPROCESSORS // (rows * directions), most), 1), directions  # a second wave would wait
+
+    if (trees := ctx.trees) is None:
+        spans = length, padded, piece.start, len(piece)
+        walk_rows[grid(len(walks), len(piece) // 4)](*read, *tensors, *spans, *sizes, num_warps=launch.warps)
         return
     forks: list[Any] = [v.new_empty(len(trees.ends) * h, dk, dv, dtype=torch.float32) for _ in walks]
     tensors[6:8], tensors[1:3] = forks[1:] or [None], forks[:1]  # in place of the first and the last state
-    tables, per_tile = (trees.parents, trees.ends, trees.bounds, trees.later), trees.size // tiles.chunk
-    walk_trees[grid](*read, tables, *tensors, length, len(piece), *sizes, per_tile, num_warps=launch.warps)
+    tables, per_tile = (trees.parents, trees.ends, trees.runs, trees.jobs), trees.size // tiles.chunk
+    for kind, directions in ((LEAVES, range(1, len(walks))), (TRUNKS, range(len(walks))), (LEAVES, range(1))):
+        if directions:
+            walk_trees[grid(len(directions), len(trees.ends))](
+                *read, tables, *tensors, length, len(piece), kind, directions[0], *sizes, per_tile,
+                num_warps=launch.warps,
+            )  # fmt: skip
 
 
 class FusedDeltaRule(torch.autograd.Function):

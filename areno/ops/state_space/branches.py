@@ -24,7 +24,7 @@ def ssd_along_branches(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, tiles: Tiles, *,
     D: Tensor | None, dt_bias: Tensor, dt_limit: tuple[float, float],
 ) -> Tensor:  # fmt: skip
-    """As `ssd` with `dt_softplus`, on one row of slots. Those that are not a run's own leave the state as it is."""
+    """As `ssd` with `dt_softplus`, on one row of slots. Those without a token leave the state as it is."""
     delta = F.softplus(widen(dt) + dt_bias).clamp(*dt_limit) * tiles.own
     tile_of_slot = torch.arange(x.shape[1], dtype=torch.int32, device=x.device)[None] // tiles.size
     inside = ssd(x, delta, A, B, C, D=D, seq_idx=tile_of_slot)

@@ -143,7 +143,7 @@ class _Comparison:
         self._a_copy = torch.from_numpy(np.unique(self._token_of_copy.numpy(), return_index=True)[1])
 
         trained = [path for path, own in zip(forest.paths, forest.sequences, strict=True) if own.target_count]
-        token, (firsts, _, _) = np.arange(forest.token_count), forest.runs
+        token, (firsts, _) = np.arange(forest.token_count), forest.runs
         self._idle = torch.from_numpy(~np.isin(token, np.concatenate(trained)))
         # A wrong start shows most in a branch's first token, and a lost gradient in the token before it.
         at_forks = {"output": firsts[forest.positions[firsts] > 0], "gradient": forest.parents[firsts]}

@@ -83,7 +83,7 @@ def test_the_joined_kernels_of_a_delta_net(monkeypatch):
     expected = results(model, alone(model, rows))
     areno.patch(model)
     monkeypatch.setenv("ARENO_BACKEND", "triton")
-    batch = collate_shared(rows, sharing_for([model], 1)[0]).to(model.device)
+    batch = collate_shared(rows, sharing_for([model], 1)[0], length=20, tile_count=4).to(model.device)
     assert_same(results(model, Scorer(model, torch.float32, Needs())(batch).logprobs), expected)
 
 
@@ -168,7 +168,9 @@ def test_the_probe_finds(fault, monkeypatch):
 
 
 def with_trunks_detached(q, k, v, g, beta, tiles):
-    is_trunk = (tiles.ends > tiles.bounds[:, 1]).repeat_interleave(tiles.size)[None, :, None, None]
+    is_trunk = torch.zeros_like(tiles.own)[..., None]
+    for first, end in tiles.runs[: tiles.jobs[0, -1]] * tiles.size:
+        is_trunk[:, first:end] = True
     return delta_rule_along_branches(q, k.where(~is_trunk, k.detach()), v.where(~is_trunk, v.detach()), g, beta, tiles)
 
 
