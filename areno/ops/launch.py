@@ -19,6 +19,8 @@ from areno.ops import rehearsal
 
 MOST_KEYS = 1024
 """Each new token count makes a key."""
+OPTIONS = {"enable_fp_fusion": True}
+"""Of every kernel. Triton 3.9 warns where this one is left open, since later ones stop fusing multiplies and adds."""
 
 
 class Relaunched:
@@ -37,10 +39,10 @@ class Relaunched:
             return self.kernel[grid]
         if (binaries := rehearsal.requested.get()) is not None:
             return lambda *arguments, **options: binaries.append(
-                compat.compile_kernel(self.kernel, grid, *arguments, **options)
+                compat.compile_kernel(self.kernel, grid, *arguments, **OPTIONS, **options)
             )
         if torch.version.hip:  # for AMD, Triton also looks at a tensor's size
-            return self.kernel[grid]
+            return partial(self.kernel[grid], **OPTIONS)
         return partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
@@ -50,7 +52,7 @@ class Relaunched:
         if known := self._known.get(tuple(key)):
             launch, named = known
             launch(*addresses, *rest, *named)
-        elif (compiled := self.kernel[grid](*arguments, **options)) is not None:  # the interpreter compiles nothing
+        elif (compiled := self.kernel[grid](*arguments, **OPTIONS, **options)) is not None:  # not in the interpreter
             if len(self._known) >= MOST_KEYS:
                 self._known.clear()
             named = [options[name] for name in self._names[len(arguments) :]]

@@ -50,6 +50,7 @@ def compiled(src, metadata, metadata_group, **_):
         "module": src.fn.module,
         "name": src.name,
         "shared": metadata["shared"],
+        "fuses": metadata["enable_fp_fusion"],
         "multiplies": "tt.dot" in Path(ir).read_text(),
         "ahead": ahead,
     }

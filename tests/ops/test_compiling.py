@@ -16,6 +16,7 @@ import pytest
 def compiled(capability, groups):
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability), *groups.split()]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # as from Triton 3.10 on
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
@@ -26,7 +27,7 @@ def compiled(capability, groups):
     [
         pytest.param(86, 99, "products:bfloat16 products:float32 branches:bfloat16", id="RTX 3090"),
         pytest.param(89, 99, "fp8:bfloat16 others:bfloat16", id="RTX 4090"),
-        pytest.param(90, 227, "products:bfloat16 fp8:bfloat16", id="H100"),
+        pytest.param(90, 227, "products:bfloat16 branches:bfloat16 fp8:bfloat16", id="H100"),
         pytest.param(120, 99, "products:bfloat16 fp8:bfloat16", id="RTX 5090"),
     ],
 )
@@ -34,7 +35,7 @@ def test_the_kernels_compile_and_fit(capability, kilobytes, groups):
     kernels = compiled(capability, groups)
     assert len(kernels) > 10
     assert any(kernel["multiplies"] for kernel in kernels)
-    assert [kernel for kernel in kernels if kernel["shared"] > kilobytes * 1024] == []
+    assert [kernel for kernel in kernels if kernel["shared"] > kilobytes * 1024 or not kernel["fuses"]] == []
 
     # A scan's rehearsal asks for every binary that the real passes launch, and for no other.
     for package in ("areno.ops.state_space", "areno.ops.delta_rule") if "products" in groups else ():

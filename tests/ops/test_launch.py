@@ -59,7 +59,7 @@ def test_a_relaunch_is_the_launch_that_triton_would_make():
     plain, recording = Recording(), Recording()
     relaunched = Relaunched(recording)
     for grid, *arguments, named in calls * 2:
-        plain[grid](*arguments, **named)
+        plain[grid](*arguments, **launch.OPTIONS, **named)
         relaunched[grid](*arguments, **named)
     assert recording.launches == plain.launches
     assert recording.lookups < len(calls)
