@@ -160,6 +160,11 @@ CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")
 """The names that families and versions of transformers give the cache."""
 
 
+def cache_argument(model: Any) -> str:
+    """The one that this model's `generate` takes without a warning."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+
+
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     """A family's gated activation. Each of transformers' own ways to run experts calls this private method."""
     return experts._apply_gate(gate_up)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from areno import compat
 from areno.inference.completion import Completion, Request, Sampling
 from areno.inference.static_cache import can_replay, replaying, static_cache
 from areno.layers.attention.scaled_rope import rope_changes_by
@@ -31,7 +32,7 @@ def complete_in_batches(
         options["logits_processor"] = LogitsProcessorList([chooser])
         if replay:
             # The attention kernels want a mask whose rows are aligned.
-            options["past_key_values"] = static_cache(base, -(-(width + limit) // 16) * 16)
+            options[compat.cache_argument(base)] = static_cache(base, -(-(width + limit) // 16) * 16)
         shown = [image.moved(end * width - len(own.prompt)) for end, own in enumerate(batch, 1) for image in own.images]
         with prompted_with(base, input_ids, shown) as extras:
             # Left to itself under FSDP, transformers would wait for the other devices, which may have no prompts left.

@@ -25,6 +25,7 @@ PROMPTS = [[3, 4], [5, 6, 7, 8, 9], [1], [9, 2, 2]]
         ("mixtral", {"output_router_logits": True}),
     ],
 )
+@pytest.mark.filterwarnings("error::FutureWarning:areno")
 def test_the_static_cache_and_cuda_graphs_change_no_token(device, monkeypatch, model_type, config):
     model = tiny.model(model_type, **config).to(device)
     options = {"stop_ids": {0}, "max_new_tokens": 12, "temperature": 0.5}
