@@ -1,5 +1,6 @@
 """Runs a role beside the forward that it would replace, on the user's own model, and compares outputs and gradients."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,6 +17,11 @@ from areno.layers.role import Role, stock
 TOKENS = 24
 PARAMETERS = 16
 """Gradients are compared for this many of a module's parameters at most, the last ones: a whole model has too many."""
+FLOOR = 0.02
+"""Of the largest parameter's gradient. A smaller one is judged as if it had that size: it may be all rounding."""
+SCORES_FLOOR = 0.2
+"""The same for queries and keys. Where tokens are much alike, as under large biases, their gradients are what is left
+of sums that cancel, and any flash attention rounds those sums. An eager one does not."""
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -95,12 +101,12 @@ def mismatch(module: nn.Module, role: Role, call: Call, tolerance: float, idle: 
         return f"it is not built as the plugin expects: {type(error).__name__}: {error}"
     finally:
         module.training = False
-    # Some gradients are zero but for rounding, such as that of a key's bias.
-    floor = 0.02 * max([float(x.float().norm()) for name, x in expected.items() if name in parameters], default=0)
+    largest = max([float(x.float().norm()) for name, x in expected.items() if name in parameters], default=0)
+    floors = {name: largest * (SCORES_FLOOR if re.search(r"\b[qk]_proj\b", name) else FLOOR) for name in parameters}
     for name, truth in expected.items():
         if name not in actual or actual[name].shape != truth.shape:
             return f"the probe found {name} missing or of another shape"
-        size = max(float(truth.float().norm()), floor if name in parameters else 0, 1e-20)
+        size = max(float(truth.float().norm()), floors.get(name, 0), 1e-20)
         gap = float((actual[name].float() - truth.float()).norm()) / size
         if not gap <= tolerance and truth.isfinite().all():
             what = f"the gradient of {name}" if name in parameters else name

@@ -112,9 +112,10 @@ def save_in_mxfp4(model: Any, folder: Path) -> None:
 
     @cache
     def drawn(shape: tuple[int, ...], low: int = 0, high: int = 0) -> torch.Tensor:
+        """Bytes from `low` up to `high`, or without that, values around `low`."""
         if high:
             return torch.randint(low, high, shape, dtype=torch.uint8, device=bench.DEVICE).cpu()
-        return torch.empty(shape, dtype=bench.DTYPE, device=bench.DEVICE).normal_(len(shape) == 1, 0.02).cpu()
+        return torch.empty(shape, dtype=bench.DTYPE, device=bench.DEVICE).normal_(low, 0.02).cpu()
 
     model.config.quantization_config = {"quant_method": "mxfp4"}
     model.config.save_pretrained(folder)
@@ -124,7 +125,7 @@ def save_in_mxfp4(model: Any, folder: Path) -> None:
             blocks = (len(weight), weight.shape[2], weight.shape[1] // 32)
             tensors |= {f"{name}_blocks": drawn((*blocks, 16), 0, 256), f"{name}_scales": drawn(blocks, 119, 121)}
         else:
-            tensors[name] = drawn(weight.shape)
+            tensors[name] = drawn(weight.shape, low=name.endswith("norm.weight"))
     for name, tensor in tensors.items():
         save_file({name: tensor}, folder / f"{name}.safetensors")
     index = {"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in tensors}}

@@ -15,6 +15,7 @@ from areno.engine.registry import plugins
 from areno.layers import Head, RMSNorm
 from areno.models.adapters import add_lora, check_adapters
 from areno.models.conformance import assert_same, loss_and_gradients, tiny_model
+from areno.ops.attention import causal_attention
 
 
 @pytest.fixture
@@ -56,6 +57,24 @@ def test_the_probe_turns_down_a_wrong_formula(dtype, monkeypatch):
     assert "the probe found output 0" in patch.skipped["model.norm"]
     assert "the probe found" in patch.skipped[""]
     assert patch.patched["model.layers.0.mlp"] == "gated MLP"
+
+
+@pytest.mark.parametrize(("bias", "loses_queries"), [(3.0, False), (0.0, True)])
+def test_the_probe_tells_flash_attentions_rounding_from_a_lost_gradient(bias, loses_queries, monkeypatch):
+    """gpt-oss's own attention is eager. Large biases make its tokens alike."""
+
+    def attend(q, *others, **options):
+        with monkeypatch.context() as kernels:
+            kernels.setenv("ARENO_BACKEND", "triton")
+            return causal_attention(q.detach() + 0 * q if loses_queries else q, *others, **options)
+
+    monkeypatch.setattr("areno.layers.attention.roles.causal_attention", attend)
+    model = tiny_model("gpt_oss", num_hidden_layers=2).bfloat16()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name.endswith("_proj.weight"))
+        if name.endswith("_proj.bias"):
+            weight.fill_(bias)
+    assert list(areno.patch(model).skipped) == ["model"] * loses_queries
 
 
 def test_the_probe_sees_a_library_change_and_packing_still_holds(monkeypatch, batch):
