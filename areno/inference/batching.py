@@ -4,6 +4,9 @@ The cache has a few areas for prompts, and after them one for each slot:
 
     [prompt] [prompt] ...  [slot 0's own tokens] [slot 1's] ...
 
+Where requests have to wait, there are more slots than a step has rows. Prompts are then read ahead into the spare ones,
+many in a pass, so that a row is ready whenever another ends.
+
 A group of rows with one prompt reads it once, into one area. A finished row stays where it is until its slot or that
 area is needed, and a later request that extends its tokens goes on from there.
 """
@@ -26,10 +29,10 @@ PROMPT_TOKENS = 8192
 """In one pass, with padding. A longer prompt goes alone."""
 STEPS_AHEAD = {"cuda": 8}
 """How many steps the host queues before it looks at their tokens. A row that ends in between idles."""
-STEPS_MEANWHILE = {"cuda": 8}
+STEPS_MEANWHILE = {"cuda": 16}
 """And how many before it reads more prompts. To launch that pass takes longer than to run it, and they fill the gap."""
-REFILL = 1 / 16
-"""The share of slots that must be free before more prompts are read, since all other rows wait for that."""
+SPARE_SLOTS = 1 / 4
+"""For each row of a step. More prompts are read when no row is left ready."""
 
 Finished = Iterator[tuple[Request, Completion]]
 
@@ -80,7 +83,7 @@ class Batcher:
         self._steps_meanwhile = STEPS_MEANWHILE.get(decoder.device.type, 0)
         self._running: list[_Row] = []
         self._finished: list[_Row] = []
-        self._room = 0
+        self._room = self._most_rows = 0
 
     def forget(self) -> None:
         self._running, self._finished = [], []
@@ -88,7 +91,7 @@ class Batcher:
 
     def complete(self, requests: Sequence[Request], sampling: Sampling, most_rows: int) -> Finished:
         """The requests come with the longest prompt first. Gives each as it ends."""
-        resumed, fresh = [], defaultdict(list)
+        resumed, fresh, self._most_rows = [], defaultdict(list), most_rows
         for request in requests:
             if earlier := next((row for row in self._finished if row.leads_to(request, self._room)), None):
                 self._finished.remove(earlier)
@@ -100,15 +103,16 @@ class Batcher:
             yield from self._take(self._advance(self._steps_ahead, sampling), sampling)
         if fresh:
             groups = [own[at : at + most_rows] for own in fresh.values() for at in range(0, len(own), most_rows)]
-            yield from self._complete_afresh(deque(groups), sampling, min(most_rows, len(requests) - len(resumed)))
+            yield from self._complete_afresh(deque(groups), sampling)
 
-    def _complete_afresh(self, waiting: deque[list[Request]], sampling: Sampling, slots: int) -> Finished:
+    def _complete_afresh(self, waiting: deque[list[Request]], sampling: Sampling) -> Finished:
+        slots = min(int(self._most_rows * (1 + SPARE_SLOTS)), sum(map(len, waiting)))
         width, areas = len(waiting[0][0].prompt), min(len(waiting), slots)
         self._finished, self._room = [], max(request.limit for group in waiting for request in group)
         self.decoder.cache.resize(areas * width + slots * self._room, slots)
         while waiting or self._running:
             free = sorted({*range(slots)} - {row.place.slot for row in self._running})
-            if waiting and len(free) >= max(len(waiting[0]), REFILL * slots):
+            if waiting and len(free) >= max(len(waiting[0]), slots - self._most_rows):
                 starts = {*range(0, areas * width, width)} - {row.place.prompt_start for row in self._running}
                 groups = self._seat(waiting, deque(free), sorted(starts), areas * width)
                 queued = self._advance(self._steps_meanwhile, sampling) + self._start(groups, sampling)
@@ -155,12 +159,13 @@ class Batcher:
         return queued
 
     def _advance(self, steps: int, sampling: Sampling) -> list[_Queued]:
-        """At most so many steps for the running rows. The device itself sees to it that those that end fall idle."""
-        rows, decoder = self._running, self.decoder
+        """At most so many steps for the furthest rows. The device itself sees to it that those that end fall idle."""
+        ranked, decoder = sorted(self._running, key=lambda row: -len(row.ids)), self.decoder
+        rows, ready = ranked[: self._most_rows], ranked[self._most_rows :]
         left = [row.request.limit - len(row.ids) for row in rows]
         if not (steps := min(steps, max(left, default=0))):
             return []
-        self._running, idle = [], decoder.rows_of_step(len(rows)) - len(rows)
+        self._running, idle = ready, decoder.rows_of_step(len(rows)) - len(rows)
         table = decoder.table([row.place._replace(past=row.cached, new=1) for row in rows] + [Place()] * idle)
         draws = [row.draws[len(row.ids) : len(row.ids) + steps] for row in rows] + [[1.0] * steps] * idle
         tokens, room = decoder.sent([[row.ids[-1] for row in rows] + [0] * idle, left + [0] * idle])

@@ -109,6 +109,19 @@ def test_a_waiting_row_takes_the_slot_of_one_that_has_ended(monkeypatch):
     assert [rows for rows, length in shapes if length == 1] == [2] * 6
 
 
+def test_prompts_are_read_ahead_several_at_a_time_and_every_step_is_full(monkeypatch):
+    monkeypatch.setattr(batching, "STEPS_AHEAD", {})
+    monkeypatch.setattr(batching, "STEPS_MEANWHILE", {})
+    (model, stock), prompts = both("qwen3_5_text"), [[3, n] for n in range(14)]
+    generate(model, [[3]], stop_ids=(), max_new_tokens=1)
+    options = {"stop_ids": (), "max_new_tokens": [2, 3, 4, 5, 6, 7, *[12] * 8], "batch_size": 8, "cuda_graphs": False}
+    with passes(model) as shapes:
+        completions = generate(model, prompts, **options)
+    assert [rows for rows, length in shapes if length == 2] == [10, 2, 2]
+    assert [rows for rows, length in shapes if length == 1][:11] == [8] * 11
+    assert_scored_alike(stock, prompts, completions, greedy=True)
+
+
 def test_the_next_turn_reads_only_its_new_tokens_and_the_cache_is_then_given_back():
     sampler = Sampler(both("qwen3_5_text")[0], cuda_graphs=False)
     with sampler.sampling(stop_ids=()) as complete:
