@@ -13,7 +13,7 @@ from areno.trainer.schedule import Schedule, completed
 SHORTEST_PREFIX = 64
 """Under `auto`. A chat template's opening, with its default system prompt, is usually shorter."""
 LEAST_SAVING = 0.3
-"""Of the work, for `auto` to share. A batch of trees has costs of its own, which a smaller saving might not cover."""
+"""Of the work, for `auto` to share. On a GPU, a batch of trees takes 10% to 15% longer than as many plain tokens."""
 MIXERS_SHARE = 1 / 3
 """Roughly, of the work of a model with scans or convolutions. That part goes by tiles, which are not full."""
 ROWS_SAMPLED = 512
