@@ -57,16 +57,17 @@ def _tiles(forest: Forest, reach: int, tokens: int, tile_count: int) -> Tiles:
 
     # With -1 at its end, a table takes "none" to none.
     before, tile_of = np.append(forest.parents, -1), np.append(places // TILE, -1)
-    leads = sources[::TILE, None]
-    for _ in range(max(reach, 1)):
-        leads = np.hstack([before[leads[:, :1]], leads])
-    parents = tile_of[leads[:, -2]]
-    ends = np.append(tile_of[forest.ends[sources[: used * TILE : TILE]] - 1], spare) + 1
+    openers, leads = sources[::TILE], np.empty((total, reach), np.int64)
+    earlier = openers
+    for place in reversed(range(reach)):
+        leads[:, place] = earlier = before[earlier]
+    parents = tile_of[before[openers]]
+    ends = np.append(tile_of[forest.ends[openers[:used]] - 1], spare) + 1
     run_ends = np.append(counts.cumsum(), spare + 1)
     return Tiles(
         Picks.of(sources, tokens),
         Picks.of(_padded(places, tokens, -1), len(sources)),
-        Picks.of(leads[:, :reach].flatten(), tokens),
+        Picks.of(leads.flatten(), tokens),
         torch.from_numpy(sources[None, :, None] >= 0),
         *map(_int32, (parents, ends, *_jobs(run_ends, parents, ends))),
     )

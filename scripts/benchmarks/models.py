@@ -111,11 +111,12 @@ def save_in_mxfp4(model: Any, folder: Path) -> None:
     """Random weights for a model on the meta device. Those of one shape are the same, so that the host holds few."""
 
     @cache
-    def drawn(shape: tuple[int, ...], low: int = 0, high: int = 0) -> torch.Tensor:
-        """Bytes from `low` up to `high`, or without that, values around `low`."""
-        if high:
-            return torch.randint(low, high, shape, dtype=torch.uint8, device=bench.DEVICE).cpu()
-        return torch.empty(shape, dtype=bench.DTYPE, device=bench.DEVICE).normal_(low, 0.02).cpu()
+    def codes(shape: tuple[int, ...], low: int, high: int) -> torch.Tensor:
+        return torch.randint(low, high, shape, dtype=torch.uint8, device=bench.DEVICE).cpu()
+
+    @cache
+    def values(shape: tuple[int, ...], mean: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=bench.DTYPE, device=bench.DEVICE).normal_(mean, 0.02).cpu()
 
     model.config.quantization_config = {"quant_method": "mxfp4"}
     model.config.save_pretrained(folder)
@@ -123,9 +124,9 @@ def save_in_mxfp4(model: Any, folder: Path) -> None:
     for name, weight in model.state_dict().items():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             blocks = (len(weight), weight.shape[2], weight.shape[1] // 32)
-            tensors |= {f"{name}_blocks": drawn((*blocks, 16), 0, 256), f"{name}_scales": drawn(blocks, 119, 121)}
+            tensors |= {f"{name}_blocks": codes((*blocks, 16), 0, 256), f"{name}_scales": codes(blocks, 119, 121)}
         else:
-            tensors[name] = drawn(weight.shape, low=name.endswith("norm.weight"))
+            tensors[name] = values(weight.shape, mean=1 if name.endswith("norm.weight") else 0)
     for name, tensor in tensors.items():
         save_file({name: tensor}, folder / f"{name}.safetensors")
     index = {"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in tensors}}

@@ -35,7 +35,7 @@ def _nearest_cut(THROUGH: tl.tensor, target: int, chunks: int, REVERSE: tl.const
 
 
 @triton.jit
-def segment(THROUGH: tl.tensor, chunks: int, REVERSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _segment(THROUGH: tl.tensor, chunks: int, REVERSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """(begin, own, end): this program walks the steps [begin, end) and writes the results of [own, end).
 
     A segment runs from one cut to the next. It repeats the step of the first, only to learn the state that leaves it.
@@ -122,7 +122,7 @@ def _walk(
     sequence, start = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * VALUES
     row, head = sequence // HEADS, sequence % HEADS
     THROUGH += sequence.to(tl.int64) * (padded // CHUNK) + earlier
-    begin, own, end = segment(THROUGH, chunks, REVERSE)
+    begin, own, end = _segment(THROUGH, chunks, REVERSE)
     in_state, inside = block_of_state(sequence, start, DK, DV, KEYS, VALUES)
     state = tl.zeros((VALUES, KEYS), tl.float32)
     if FIRST is not None:

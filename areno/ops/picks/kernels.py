@@ -48,7 +48,8 @@ def _launch(x: Tensor, first: Tensor, following: Tensor | None, written: Tensor 
 
 
 def _sums(x: Tensor, first: Tensor, following: Tensor | None) -> Tensor:
-    _launch(x, first, following, None, y := x.new_empty(1, len(first), x.shape[2]))
+    y = x.new_empty(1, len(first), x.shape[2])
+    _launch(x, first, following, None, y)
     return y
 
 
