@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from areno.layers.fp8 import Fp8Linear
 from areno.layers.role import can_bypass
-from areno.ops.backend import compute_dtype, rows_of
+from areno.ops.activation import Gate, activate_and_mul
+from areno.ops.backend import compute_dtype, rows_of, use_triton
 from areno.ops.frozen import FrozenWeight
 from areno.ops.frozen.dense import Dense, lay_side_by_side, stacked
 from areno.ops.frozen.fp8 import Fp8
@@ -32,6 +33,18 @@ def project(x: Tensor, *siblings: nn.Module) -> Tensor:
     if len(siblings) == 1:
         return siblings[0](x)
     return torch.cat([project(x, sibling) for sibling in siblings], -1)
+
+
+def project_gated(x: Tensor, gate: Gate, linear: Any) -> Tensor:
+    """A linear layer's output on the gate of x, which is [gate, up]."""
+    if not (use_triton(x) and is_plain_linear(linear) and linear.weight.requires_grad):
+        return project(activate_and_mul(x, gate), linear)
+    from areno.ops.activation.linear import GatedLinear
+
+    dtype = compute_dtype(x)
+    bias = None if linear.bias is None else linear.bias.to(dtype)
+    y = GatedLinear.apply(rows_of(x.to(dtype)), linear.weight.to(dtype), bias, gate)
+    return y.view(*x.shape[:-1], linear.out_features)
 
 
 def frozen_projection(*siblings: nn.Module) -> Projection | None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from areno.layers.linear import frozen_projection, join, project
+from areno.layers.linear import frozen_projection, join, project, project_gated
 from areno.layers.role import Role, can_bypass, stock
-from areno.ops.activation import Gate, activate, activate_and_mul
+from areno.ops.activation import Gate, activate
 from areno.ops.backend import compute_dtype
 from areno.ops.lora import lora_mlp
 
@@ -86,5 +86,5 @@ class GatedMLP(MLP):
         gate = Gate(activation, getattr(module, self.limit) if self.limit else None)
         first, second = frozen_projection(*up), frozen_projection(down)
         if first is None or second is None:
-            return project(activate_and_mul(project(x, *up), gate), down)
+            return project_gated(project(x, *up), gate, down)
         return lora_mlp(x.to(compute_dtype(x)), first, second, gate)

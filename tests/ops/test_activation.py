@@ -49,6 +49,17 @@ def test_values_and_gradients_match_the_formula(name, dtype, backend, device):
     assert_accurate(*CASES[name], 2 * torch.randn(3, 5, 74, device=device, dtype=dtype))
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 1100), (torch.float32, 3)], ids=str)
+def test_a_gate_before_a_trained_projection(dtype, width, device):
+    from areno.ops.activation.linear import GatedLinear
+
+    def formula(x, weight, bias):
+        return torch.nn.functional.linear(gated(silu)(x), weight, bias)
+
+    inputs = (torch.randn(shape, device=device).to(dtype) for shape in [(5, 2 * width), (8, width), (8,)])
+    assert_accurate(lambda *tensors: GatedLinear.apply(*tensors, Gate("silu")), formula, *inputs)
+
+
 @pytest.mark.parametrize("name", ["sigmoid", "silu_and_mul"])
 @pytest.mark.parametrize(
     "view",

@@ -50,9 +50,9 @@ def _activate(
 def _activate_and_mul(
     X: tl.tensor, DY: tl.tensor, OUT: tl.tensor, rows: int, width: int, x_stride: int, dy_stride: int,
     NAME: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    REBUILDS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """OUT is y, or dx where DY is given."""
+    """OUT is y, or dx where DY is given. A backward that REBUILDS leaves y in DY."""
     row, column, inside = _tile(rows, width, ROWS, COLUMNS)
     if INTERLEAVED:
         gate_column, up_column = 2 * column, 2 * column + 1
@@ -67,10 +67,13 @@ def _activate_and_mul(
         dy = tl.load(DY + row * dy_stride + column, inside).to(tl.float32)
         store(OUT + row * (2 * width) + gate_column, dy * by_gate, inside)
         store(OUT + row * (2 * width) + up_column, dy * by_up, inside)
+        if REBUILDS:
+            tl.debug_barrier()  # in a small tile, several threads read one element
+            store(DY + row * dy_stride + column, y, inside)
 
 
-def launch(x: Tensor, dy: Tensor | None, form: str | Gate) -> Tensor:
-    """y from x, or dx from x and dy. dy may be of any precision."""
+def launch(x: Tensor, dy: Tensor | None, form: str | Gate, rebuilds: bool = False) -> Tensor:
+    """y from x, or dx from x and dy. dy may be of any precision. With `rebuilds`, a gate overwrites it with y."""
     width = x.shape[-1] // 2 if isinstance(form, Gate) else x.shape[-1]
     out = x.new_empty(*x.shape[:-1], width if dy is None else x.shape[-1])
     if out.numel() == 0:
@@ -81,7 +84,7 @@ def launch(x: Tensor, dy: Tensor | None, form: str | Gate) -> Tensor:
     grid = (ceil_div(len(x), tile[0]) * ceil_div(width, columns),)
     arguments = (x, dy, out, len(x), width, x.stride(0), 0 if dy is None else dy.stride(0))
     if isinstance(form, Gate):
-        _activate_and_mul[grid](*arguments, *form, *tile, num_warps=WARPS)
+        _activate_and_mul[grid](*arguments, *form, rebuilds, *tile, num_warps=WARPS)
     else:
         _activate[grid](*arguments, form, *tile, num_warps=WARPS)
     return out
