@@ -29,8 +29,10 @@ PROMPT_TOKENS = 8192
 """In one pass, with padding. A longer prompt goes alone."""
 STEPS_AHEAD = {"cuda": 8}
 """How many steps the host queues before it looks at their tokens. A row that ends in between idles."""
-STEPS_MEANWHILE = {"cuda": 16}
-"""And how many before it reads more prompts. To launch that pass takes longer than to run it, and they fill the gap."""
+STEPS_MEANWHILE = {"cuda": (16, 64)}
+"""The fewest and the most before it reads more prompts. They fill the time that the host takes to launch that pass."""
+MEANWHILE_SHARE = 1 / 6
+"""Of the tokens that the running rows have so far. Long rows end seldom, so few of them then idle."""
 SPARE_SLOTS = 1 / 4
 """For each row of a step. More prompts are read when no row is left ready."""
 
@@ -80,7 +82,7 @@ class Batcher:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self._steps_ahead = decoder, STEPS_AHEAD.get(decoder.device.type, 1)
-        self._steps_meanwhile = STEPS_MEANWHILE.get(decoder.device.type, 0)
+        self._fewest_meanwhile, self._most_meanwhile = STEPS_MEANWHILE.get(decoder.device.type, (0, 0))
         self._running: list[_Row] = []
         self._finished: list[_Row] = []
         self._room = self._most_rows = 0
@@ -115,10 +117,15 @@ class Batcher:
             if waiting and len(free) >= max(len(waiting[0]), slots - self._most_rows):
                 starts = {*range(0, areas * width, width)} - {row.place.prompt_start for row in self._running}
                 groups = self._seat(waiting, deque(free), sorted(starts), areas * width)
-                queued = self._advance(self._steps_meanwhile, sampling) + self._start(groups, sampling)
+                queued = self._advance(self._steps_meanwhile(), sampling) + self._start(groups, sampling)
             else:
                 queued = self._advance(self._steps_ahead, sampling)
             yield from self._take(queued, sampling)
+
+    def _steps_meanwhile(self) -> int:
+        """Not by the clock: which rows share a pass changes their last bits, and a run must repeat."""
+        steps = int(MEANWHILE_SHARE * sum(len(row.ids) for row in self._running) / self._most_rows)
+        return min(max(steps, self._fewest_meanwhile), self._most_meanwhile)
 
     def _seat(self, waiting: deque[list[Request]], free: deque[int], starts: list[int], own: int) -> list[list[_Row]]:
         """Takes as many groups from `waiting` as there are free slots for. The slots' areas begin at `own`."""
@@ -137,7 +144,7 @@ class Batcher:
         return groups
 
     def _row(self, request: Request, place: Place) -> _Row:
-        return _Row(request, place, request.draws(request.limit + self._steps_ahead + self._steps_meanwhile).tolist())
+        return _Row(request, place, request.draws(request.limit + self._steps_ahead + self._most_meanwhile).tolist())
 
     def _start(self, groups: list[list[_Row]], sampling: Sampling) -> list[_Queued]:
         """Reads what the cache lacks of each group's prompt, and gives every row its first token."""

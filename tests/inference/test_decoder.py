@@ -53,7 +53,7 @@ def passes(model):
 def as_on_a_gpu(monkeypatch):
     """Steps are queued ahead, and padded with idle rows."""
     monkeypatch.setitem(batching.STEPS_AHEAD, "cpu", 3)
-    monkeypatch.setitem(batching.STEPS_MEANWHILE, "cpu", 5)
+    monkeypatch.setitem(batching.STEPS_MEANWHILE, "cpu", (5, 7))
     monkeypatch.setattr(Decoder, "rows_of_step", lambda _, count: count + 1)
 
 
@@ -119,6 +119,19 @@ def test_prompts_are_read_ahead_several_at_a_time_and_every_step_is_full(monkeyp
         completions = generate(model, prompts, **options)
     assert [rows for rows, length in shapes if length == 2] == [10, 2, 2]
     assert [rows for rows, length in shapes if length == 1][:11] == [8] * 11
+    assert_scored_alike(stock, prompts, completions, greedy=True)
+
+
+@pytest.mark.parametrize(("first_limit", "queued"), [(4, 2), (33, 4), (50, 5)])
+def test_the_longer_the_rows_the_more_steps_are_queued_before_a_read(first_limit, queued, monkeypatch):
+    monkeypatch.setattr(batching, "STEPS_AHEAD", {})
+    monkeypatch.setattr(batching, "STEPS_MEANWHILE", {"cpu": (2, 5), "cuda": (2, 5)})
+    (model, stock), prompts = both("llama"), [[3, n] for n in range(6)]
+    generate(model, [[3]], stop_ids=(), max_new_tokens=1)
+    options = {"stop_ids": (), "max_new_tokens": [first_limit, *[60] * 5], "batch_size": 4, "cuda_graphs": False}
+    with passes(model) as shapes:
+        completions = generate(model, prompts, **options)
+    assert shapes.index((1, 2)) == first_limit + queued
     assert_scored_alike(stock, prompts, completions, greedy=True)
 
 
