@@ -1,11 +1,25 @@
 """gpt-oss: attention with sinks, and experts with biases and a clamped, interleaved gate."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from areno.engine.plugin import TINY, Plugin
-from areno.layers import Attention, Experts, Head, RMSNorm
+from areno.layers import Experts, Head, RMSNorm, RotaryAttention
 from areno.layers.routing import router_loss
 from areno.ops.activation import Gate
+from areno.ops.rotary.reference import Heads
+
+
+@dataclass(frozen=True)
+class HalfTables(RotaryAttention):
+    """Its cos and sin have each angle once, where Llama's have it for both halves of a head."""
+
+    def heads(self, module: Any, hidden: Tensor, tables: Any, kwargs: dict[str, Any]) -> Heads:
+        cos, sin = (torch.cat([table, table], -1) for table in tables)
+        return super().heads(module, hidden, (cos, sin), kwargs)
 
 
 def gate(experts: Any) -> Gate | None:
@@ -23,7 +37,7 @@ PLUGIN = Plugin(
     model_types=("gpt_oss",),
     roles={
         "GptOssRMSNorm": RMSNorm(),
-        "GptOssAttention": Attention(),
+        "GptOssAttention": HalfTables(window="sliding_window", sinks="sinks"),
         "GptOssExperts": Experts(gate),
     },
     head=Head(auxiliary_loss=router_loss),

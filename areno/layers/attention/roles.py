@@ -68,6 +68,8 @@ class RotaryAttention(Attention):
     """Where the module keeps its sliding window, such as "config.sliding_window"."""
     softcap: str | None = None
     """Where it keeps the soft cap of its scores."""
+    sinks: str | None = None
+    """Where it keeps each head's score that joins the softmax without a value."""
     rotates: str | None = None
     """Where it says whether this layer rotates at all."""
     output_gate: bool = False
@@ -105,7 +107,7 @@ class RotaryAttention(Attention):
                 q = q * factor[..., None, None].to(q.dtype)
             else:
                 options["scaling"] = module.scaling * factor
-        for option, path in (("sliding_window", self.window), ("softcap", self.softcap)):
+        for option, path in (("sliding_window", self.window), ("softcap", self.softcap), ("s_aux", self.sinks)):
             if path is not None:
                 options[option] = attrgetter(path)(module)
         function = self.function(module, hidden_states, tables, kwargs)
