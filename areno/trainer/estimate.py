@@ -33,7 +33,7 @@ _QUANTIZED_BYTES = {"nf4": 0.516, "fp8": 1.0, "bnb-4bit": 0.516, "bnb-8bit": 1.0
 _FUSED_SHARE, _STOCK_SHARE = 1.18, 2.1
 _INPUTS_SHARE = 0.7  # more for stock layers, where the weights' gradients need the inputs, or autocast copies them
 _SCAN_SHARE = 1.65  # of a recurrent mixer's inner width, for its chunks' states
-_STREAMS = 6  # tensors of the model's width around a layer that is recomputed: gradients, and what is fetched ahead
+_STREAMS = 4  # tensors of the model's width around a recomputed layer: its input, the next one's, and two gradients
 _WORKSPACE = 2**29
 """Mostly a chunk of logits."""
 _LOGIT_BYTES = 10  # where the loss is not fused: the logits, in float32 too, and their gradients

@@ -59,29 +59,53 @@ def test_rows_beyond_the_context_stop_a_model_with_learned_positions(caplog):
     assert "400 tokens, but the model's context is 320" in caplog.text
 
 
+@pytest.fixture
+def estimated_gib(tmp_path, monkeypatch):
+    """For a step of `scripts/benchmark` on a large GPU."""
+    shapes = runpy.run_path(Path(__file__).parents[2] / "scripts/benchmarks/shapes.py")["SHAPES"]
+    pytest.importorskip("bitsandbytes")  # PEFT imports it, which must not happen beside the make-believe GPU
+
+    def estimate(shape, rows, length, quantize="none", checkpointing="auto"):
+        config, targets = shapes[shape]
+        model = {"init": "random", "config": config, "dtype": "bfloat16", "quantize": quantize}
+        lora, train = {"rank": 16, "targets": list(targets)}, {"batch_size": rows, "checkpointing": checkpointing}
+        recipe = load_recipe(tiny.recipe(tmp_path, model=model, lora=lora, train=train))
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H200")
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=140e9))
+        monkeypatch.setattr("areno.trainer.estimate.large_tables", lambda *_: {})
+        return estimate_run(recipe, SimpleNamespace(token_counts=np.array([length]), longest=length)).fastest / 2**30
+
+    return estimate
+
+
 @pytest.mark.parametrize(
-    ("shape", "tokens", "measured"),
+    ("shape", "rows", "measured"),
     [
-        ("llama-1b", 8192, 9.6),
-        ("mamba2-370m", 8192, 8.8),
-        ("qwen3.5-0.8b", 8192, 10.1),
-        ("qwen3.5-4b", 4096, 20.1),
-        ("gemma4-e4b", 4096, 27.3),
+        ("llama-1b", 4, 9.6),
+        ("mamba2-370m", 4, 8.8),
+        ("qwen3.5-0.8b", 4, 10.1),
+        ("qwen3.5-4b", 2, 20.1),
+        ("gemma4-e4b", 2, 27.3),
     ],
 )
-def test_the_estimate_is_near_the_peaks_measured_on_a_gpu(shape, tokens, measured, tmp_path, monkeypatch):
-    """In GiB, by `scripts/benchmark step`."""
-    config, targets = runpy.run_path(Path(__file__).parents[2] / "scripts/benchmarks/shapes.py")["SHAPES"][shape]
-    model = {"init": "random", "config": config, "dtype": "bfloat16"}
-    sections = {"model": model, "lora": {"rank": 16, "targets": list(targets)}, "train": {"batch_size": tokens // 2048}}
-    recipe = load_recipe(tiny.recipe(tmp_path, **sections))
-    pytest.importorskip("bitsandbytes")  # PEFT imports it, which must not happen beside the make-believe GPU
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H200")
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=140e9))
-    monkeypatch.setattr("areno.trainer.estimate.large_tables", lambda *_: {})
-    rows = SimpleNamespace(token_counts=np.array([2048]), longest=2048)
-    assert estimate_run(recipe, rows).fastest / 2**30 == pytest.approx(measured, rel=0.05)
+def test_the_estimate_is_near_the_peaks_measured_on_a_gpu(shape, rows, measured, estimated_gib):
+    assert estimated_gib(shape, rows, 2048) == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("shape", "length", "checkpointing", "measured"),
+    [
+        ("qwen3-30b-a3b", 2048, True, 17.0),
+        ("qwen3.5-35b-a3b", 2048, True, 19.7),
+        ("llama-8b", 32768, True, 17.0),
+        ("llama-8b", 32768, "offload", 9.5),
+        ("llama-8b", 98304, "offload", 13.2),
+        ("qwen3.5-4b", 131072, "offload", 15.8),
+    ],
+)
+def test_the_estimate_is_a_little_above_the_peaks_in_4_bits(shape, length, checkpointing, measured, estimated_gib):
+    assert measured <= estimated_gib(shape, 1, length, "nf4", checkpointing) <= 1.15 * measured
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="limits the host's memory")
