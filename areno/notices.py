@@ -51,16 +51,25 @@ def speaks() -> bool:
 
 
 @contextmanager
-def showing_notices() -> Iterator[None]:
-    log, notices = logging.getLogger("areno"), _Notices()
-    bitsandbytes = logging.getLogger("bitsandbytes")
-    level, its_level = log.level, bitsandbytes.level
-    bitsandbytes.setLevel(logging.CRITICAL)  # PEFT imports it for every adapter, and it warns as it is imported
-    log.setLevel(level or (logging.INFO if speaks() else logging.ERROR))
-    log.addHandler(notices)
+def logging_from(level: int, name: str) -> Iterator[None]:
+    log = logging.getLogger(name)
+    before = log.level
+    log.setLevel(level)
     try:
         yield
     finally:
+        log.setLevel(before)
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    log, notices = logging.getLogger("areno"), _Notices()
+    log.addHandler(notices)
+    try:
+        with (
+            logging_from(log.level or (logging.INFO if speaks() else logging.ERROR), "areno"),
+            logging_from(logging.CRITICAL, "bitsandbytes"),  # PEFT imports it for every adapter, and it warns then
+        ):
+            yield
+    finally:
         log.removeHandler(notices)
-        log.setLevel(level)
-        bitsandbytes.setLevel(its_level)

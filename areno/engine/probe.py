@@ -1,5 +1,6 @@
 """Runs a role beside the forward that it would replace, on the user's own model, and compares outputs and gradients."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from areno.compat import tree_leaves
 from areno.engine.blocks import recording_blocks
 from areno.engine.choices import SameChoices
 from areno.layers.role import Role, stock
+from areno.notices import logging_from
 
 TOKENS = 24
 PARAMETERS = 16
@@ -48,6 +50,8 @@ def quietly(model: Any) -> Iterator[None]:
         torch.enable_grad(),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2, cache_enabled=False),
+        # It would advise installing kernels for the stock mixers, which only the probe runs.
+        logging_from(logging.ERROR, "transformers.integrations.hub_kernels"),
     ):
         yield
 

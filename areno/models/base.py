@@ -25,6 +25,7 @@ from areno.models.folder.tensors import Tensors
 from areno.models.folder.weights import Weights, skeleton
 from areno.models.quantize import is_dequantized, nf4_config
 from areno.models.shared_weights import SharedWeights
+from areno.notices import logging_from
 from areno.recipe import Recipe
 from areno.recipe.schema import Model
 
@@ -136,9 +137,10 @@ def _loaded(
         config.quantization_config = stored | leave
     elif settings.quantize == "nf4" and not stored:
         options["quantization_config"] = nf4_config(dtype, **leave)
-    model, report = model_class.from_pretrained(
-        name, config=config, dtype=dtype, device_map=places, output_loading_info=True, **options
-    )
+    with logging_from(logging.ERROR, "accelerate.big_modeling"):  # it warns of an offloading that `settle` undoes
+        model, report = model_class.from_pretrained(
+            name, config=config, dtype=dtype, device_map=places, output_loading_info=True, **options
+        )
     host_tables.settle(model, dtype, device)
     if missing := sorted(report["missing_keys"]):
         log.warning("%s lacks %d weights, such as %s. They start at random", settings.name, len(missing), missing[0])

@@ -13,6 +13,7 @@ import torch
 
 from areno.data import Dataset
 from areno.errors import InputError
+from areno.notices import logging_from
 from areno.recipe import Recipe
 from areno.recipe.schema import Lora
 from areno.trainer.distributed.devices import Devices
@@ -65,13 +66,8 @@ def _room() -> int:
 
 def _quiet_estimate(recipe: Recipe, rows: Dataset, tokenizer: Any = None) -> Estimate:
     """Without the notices of building the model, which come when it is built for good."""
-    log = logging.getLogger("areno")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
+    with logging_from(logging.ERROR, "areno"):
         return estimate_run(recipe, rows, tokenizer)
-    finally:
-        log.setLevel(level)
 
 
 def _leaner(recipe: Recipe, on_cpu: bool) -> Iterator[dict[str, Any]]:

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -34,6 +36,12 @@ def test_the_report_names_each_module_by_its_path():
     assert patch.patched["base_model.model.model.layers.1.mlp"] == "gated MLP"
     assert patch.patched["base_model.model"] == "loss head"
     assert "5 x RMS norm" in str(patch)
+
+
+def test_the_probe_does_not_advise_installing_kernels_that_training_never_calls():
+    code = "import areno, areno.models.conformance as c; print(areno.patch(c.tiny_model('qwen3_5_text')))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)  # it warns once
+    assert "Gated DeltaNet" in done.stdout and "install" not in done.stderr
 
 
 def test_a_model_without_a_plugin_is_left_alone_and_the_report_says_so():
