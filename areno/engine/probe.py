@@ -32,12 +32,13 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """Afterwards each module has its own mode again, where `train()` would give all the same."""
     modes = {module: module.training for module in model.modules()}
-    model.eval()
     try:
+        for module in modes:
+            object.__setattr__(module, "training", False)  # torch's own takes milliseconds for a model with adapters
         yield
     finally:
         for module, training in modes.items():
-            module.training = training
+            object.__setattr__(module, "training", training)
 
 
 @contextmanager

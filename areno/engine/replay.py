@@ -24,9 +24,10 @@ class Replayed:
         if not self.recordable:
             return self.forward(**inputs)
         if self.graph is None:
-            self.graph, self.inputs = torch.cuda.CUDAGraph(), compat.tree_map_only(Tensor, Tensor.clone, inputs)
-            with torch.cuda.graph(self.graph, self.pool, capture_error_mode="thread_local"):
+            graph, self.inputs = torch.cuda.CUDAGraph(), compat.tree_map_only(Tensor, Tensor.clone, inputs)
+            with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
                 self.output = self.forward(**self.inputs)
+            self.graph = graph  # only now, for memory may run out halfway
         else:
             for recorded, given in zip(*map(compat.tree_leaves, (self.inputs, inputs)), strict=True):
                 if isinstance(given, Tensor):

@@ -14,8 +14,7 @@ area is needed, and a later request that extends its tokens goes on from there.
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, islice, zip_longest
 
 import torch
 from torch import Tensor
@@ -27,12 +26,10 @@ from areno.ops.decoding.cache import NEW, PAST, Place
 
 PROMPT_TOKENS = 8192
 """In one pass, with padding. A longer prompt goes alone."""
-STEPS_AHEAD = {"cuda": 8}
-"""How many steps the host queues before it looks at their tokens. A row that ends in between idles."""
-STEPS_MEANWHILE = {"cuda": (16, 64)}
-"""The fewest and the most before it reads more prompts. They fill the time that the host takes to launch that pass."""
-MEANWHILE_SHARE = 1 / 6
-"""Of the tokens that the running rows have so far. Long rows end seldom, so few of them then idle."""
+STEPS_AT_ONCE = {"cuda": 4}
+"""So many steps' tokens go to the host together. It queues as many more before it looks, and ended rows idle."""
+STEPS_MEANWHILE = {"cuda": 16}
+"""How many it queues before it reads more prompts. They fill the time that it takes to launch that pass."""
 SPARE_SLOTS = 1 / 4
 """For each row of a step. More prompts are read when no row is left ready."""
 
@@ -46,6 +43,7 @@ class _Row:
     draws: list[float]
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    has_ended: bool = False
 
     @property
     def cached(self) -> int:
@@ -60,6 +58,7 @@ class _Row:
             if sampling.show:
                 sampling.show(token)
             if token in sampling.stop_ids or len(self.ids) == self.request.limit:
+                self.has_ended = True
                 return Completion([*self.ids], token not in sampling.stop_ids, self.logprobs)
         return None
 
@@ -70,19 +69,28 @@ class _Row:
         return prompt[count : self.cached] == self.ids[:-1] and prompt[:count] == self.request.prompt
 
 
-class _Queued(NamedTuple):
-    """Tokens that the device may still be working on: for each step, those of the rows and their log-probabilities."""
+class _Queued:
+    """Tokens and their log-probabilities, for each step and row, on their way from a device that may still be busy."""
 
-    rows: list[_Row]
-    steps: list[tuple[Tensor, Tensor]]
+    def __init__(self, rows: list[_Row], steps: list[tuple[Tensor, Tensor]]) -> None:
+        self.rows, self._arrival = rows, torch.cuda.Event() if steps[0][0].is_cuda else None
+        columns = (torch.stack(column, 1) for column in zip(*steps, strict=True))
+        self._columns = [column.to("cpu", non_blocking=column.is_cuda) for column in columns]
+        if self._arrival:
+            self._arrival.record(torch.cuda.current_stream(steps[0][0].device))
+
+    def __iter__(self) -> Iterator[tuple[_Row, list[int], list[float]]]:
+        if self._arrival:
+            self._arrival.synchronize()
+        return zip(self.rows, *(column.tolist() for column in self._columns), strict=False)
 
 
 class Batcher:
     """What it keeps from one call to the next holds only while the weights stay as they are."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self._steps_ahead = decoder, STEPS_AHEAD.get(decoder.device.type, 1)
-        self._fewest_meanwhile, self._most_meanwhile = STEPS_MEANWHILE.get(decoder.device.type, (0, 0))
+        self.decoder, self._steps_at_once = decoder, STEPS_AT_ONCE.get(decoder.device.type, 1)
+        self._steps_meanwhile = STEPS_MEANWHILE.get(decoder.device.type, 0)
         self._running: list[_Row] = []
         self._finished: list[_Row] = []
         self._room = self._most_rows = 0
@@ -102,7 +110,7 @@ class Batcher:
                 fresh[tuple(request.prompt)].append(request)
         yield from self._take(self._start(resumed, sampling), sampling)
         while self._running:
-            yield from self._take(self._advance(self._steps_ahead, sampling), sampling)
+            yield from self._until_one_ends(sampling)
         if fresh:
             groups = [own[at : at + most_rows] for own in fresh.values() for at in range(0, len(own), most_rows)]
             yield from self._complete_afresh(deque(groups), sampling)
@@ -117,15 +125,10 @@ class Batcher:
             if waiting and len(free) >= max(len(waiting[0]), slots - self._most_rows):
                 starts = {*range(0, areas * width, width)} - {row.place.prompt_start for row in self._running}
                 groups = self._seat(waiting, deque(free), sorted(starts), areas * width)
-                queued = self._advance(self._steps_meanwhile(), sampling) + self._start(groups, sampling)
+                meanwhile = islice(self._advance(sampling), self._steps_meanwhile // self._steps_at_once)
+                yield from self._take([*meanwhile, *self._start(groups, sampling)], sampling)
             else:
-                queued = self._advance(self._steps_ahead, sampling)
-            yield from self._take(queued, sampling)
-
-    def _steps_meanwhile(self) -> int:
-        """Not by the clock: which rows share a pass changes their last bits, and a run must repeat."""
-        steps = int(MEANWHILE_SHARE * sum(len(row.ids) for row in self._running) / self._most_rows)
-        return min(max(steps, self._fewest_meanwhile), self._most_meanwhile)
+                yield from self._until_one_ends(sampling)
 
     def _seat(self, waiting: deque[list[Request]], free: deque[int], starts: list[int], own: int) -> list[list[_Row]]:
         """Takes as many groups from `waiting` as there are free slots for. The slots' areas begin at `own`."""
@@ -144,7 +147,7 @@ class Batcher:
         return groups
 
     def _row(self, request: Request, place: Place) -> _Row:
-        return _Row(request, place, request.draws(request.limit + self._steps_ahead + self._most_meanwhile).tolist())
+        return _Row(request, place, request.draws(request.limit).tolist())
 
     def _start(self, groups: list[list[_Row]], sampling: Sampling) -> list[_Queued]:
         """Reads what the cache lacks of each group's prompt, and gives every row its first token."""
@@ -162,36 +165,45 @@ class Batcher:
                 decoder.cache.copy_states(*decoder.sent(others).T)
                 logits = logits[decoder.sent([number for number, group in enumerate(now) for _ in group])]
             draws = decoder.sent([row.draws[0] for row in rows], torch.float32)
+            self._running += rows
             queued.append(_Queued(rows, [choose(logits, draws, sampling.temperature, sampling.top_p)]))
         return queued
 
-    def _advance(self, steps: int, sampling: Sampling) -> list[_Queued]:
-        """At most so many steps for the furthest rows. The device itself sees to it that those that end fall idle."""
-        ranked, decoder = sorted(self._running, key=lambda row: -len(row.ids)), self.decoder
-        rows, ready = ranked[: self._most_rows], ranked[self._most_rows :]
-        left = [row.request.limit - len(row.ids) for row in rows]
-        if not (steps := min(steps, max(left, default=0))):
-            return []
-        self._running, idle = ready, decoder.rows_of_step(len(rows)) - len(rows)
+    def _until_one_ends(self, sampling: Sampling) -> Finished:
+        """Then other rows may take its place, or the rest a smaller step. Up to there, the device never waits."""
+        count, behind = len(self._running), []
+        for queued in self._advance(sampling):
+            behind.append(queued)
+            if len(behind) > 1 or self._steps_at_once == 1:
+                yield from self._take([behind.pop(0)], sampling)
+            if len(self._running) < count:
+                break
+        yield from self._take(behind, sampling)
+
+    def _advance(self, sampling: Sampling) -> Iterator[_Queued]:
+        """Queues a few steps of the furthest rows at a time. The device itself sees to it that those that end idle."""
+        rows, decoder = sorted(self._running, key=lambda row: -len(row.ids))[: self._most_rows], self.decoder
+        if not rows:
+            return
+        idle = decoder.rows_of_step(len(rows)) - len(rows)
         table = decoder.table([row.place._replace(past=row.cached, new=1) for row in rows] + [Place()] * idle)
-        draws = [row.draws[len(row.ids) : len(row.ids) + steps] for row in rows] + [[1.0] * steps] * idle
-        tokens, room = decoder.sent([[row.ids[-1] for row in rows] + [0] * idle, left + [0] * idle])
-        goes_on = torch.arange(1, steps + 1, device=decoder.device)[:, None] < room
-        stop_ids, chosen = decoder.sent(list(sampling.stop_ids)), []
-        for own_draws, has_room in zip(decoder.sent(draws, torch.float32).T.contiguous(), goes_on, strict=True):
-            tokens, logprobs = choose(decoder.step(tokens, table), own_draws, sampling.temperature, sampling.top_p)
-            chosen.append((tokens, logprobs))
-            table[:, PAST].add_(table[:, NEW])
-            table[:, NEW].mul_(has_room & (tokens[:, None] != stop_ids).all(1))
-        return [_Queued(rows, chosen)]
+        draws = [row.draws[len(row.ids) :] for row in rows] + [[]] * idle
+        tokens, left = decoder.sent([[row.ids[-1] for row in rows] + [0] * idle, list(map(len, draws))])
+        stop_ids, by_step = decoder.sent(list(sampling.stop_ids)), zip_longest(*draws, fillvalue=1.0)
+        while next_draws := list(islice(by_step, self._steps_at_once)):
+            chosen, goes_on = [], torch.arange(1, len(next_draws) + 1, device=decoder.device)[:, None] < left
+            for own_draws, has_room in zip(decoder.sent(next_draws, torch.float32), goes_on, strict=True):
+                tokens, logprobs = choose(decoder.step(tokens, table), own_draws, sampling.temperature, sampling.top_p)
+                chosen.append((tokens, logprobs))
+                table[:, PAST].add_(table[:, NEW])
+                table[:, NEW].mul_(has_room & (tokens[:, None] != stop_ids).all(1))
+            left -= len(next_draws)
+            yield _Queued(rows, chosen)
 
     def _take(self, queued: list[_Queued], sampling: Sampling) -> Finished:
-        """Waits for the tokens, and adds them to their rows. Those that have not ended are then running."""
-        for rows, steps in queued:
-            tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*steps, strict=True))
-            for row, own_tokens, own_logprobs in zip(rows, tokens, logprobs, strict=False):
-                if completion := row.extend(own_tokens, own_logprobs, sampling):
-                    self._finished.append(row)
-                    yield row.request, completion
-                else:
-                    self._running.append(row)
+        """Waits for the tokens, and adds them to their rows."""
+        for row, tokens, logprobs in chain(*queued):
+            if not row.has_ended and (completion := row.extend(tokens, logprobs, sampling)):
+                self._running.remove(row)
+                self._finished.append(row)
+                yield row.request, completion

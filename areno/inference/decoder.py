@@ -1,5 +1,6 @@
 """A patched model's forward passes over tokens that follow those in its cache."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
@@ -13,22 +14,28 @@ from areno.engine.registry import unwrapped
 from areno.engine.replay import Replayed
 from areno.layers.head import Head
 from areno.layers.role import role_of
-from areno.ops.backend import power_of_two
+from areno.ops.backend import ceil_div, power_of_two
+from areno.ops.card import Card
 from areno.ops.decoding.cache import NEW, Cache, Continuation, Place
 
 FEWEST_ROWS = 16
 """Of a graph, if the cache has so many slots. A step takes no longer for 16 rows than for one."""
+FEWEST_TOKENS, MOST_TOKENS = 16, 8192
+"""Of each row and of all, in a graph that reads prompts. Its activations keep their memory for good."""
+LAUNCH_BOUND, LARGE_CARD = 1e11, 6
+"""Tokens times weights per layer, below which launching a pass takes longer than running it; an H100's factor."""
 
 
 class Decoder:
-    """On a GPU it records a step once for each power of two of rows. The graphs outlive the cache's memory."""
+    """On a GPU it records a pass once for each of a few shapes. The graphs outlive the cache's memory."""
 
     def __init__(self, model: Any, *, cuda_graphs: bool) -> None:
         self.root, self.cache = unwrapped(model), Cache()
         is_sharded = any(isinstance(module, FSDPModule) for module in model.modules())
         self._records = cuda_graphs and self.device.type == "cuda" and not is_sharded
-        self._steps: dict[int, Callable[..., Tensor]] = {}
+        self._passes: dict[tuple[int, int, bool], Replayed] = {}
         self._addresses: list[int] = []
+        self._most_tokens = 0.0
 
     @property
     def device(self) -> torch.device:
@@ -38,14 +45,19 @@ class Decoder:
         """A graph reads each weight where it was at the time. If one has moved since, the graphs are recorded anew."""
         addresses = [tensor.data_ptr() for tensor in chain(self.root.parameters(), self.root.buffers())]
         if self._records and addresses != self._addresses:
-            self._steps, self._addresses, self._pool = {}, addresses, torch.cuda.graph_pool_handle()
+            self._passes, self._addresses, self._pool = {}, addresses, torch.cuda.graph_pool_handle()
+            self._most_tokens = _launch_bound_tokens(self.root)
 
     def read(self, pieces: Sequence[Sequence[int]], places: Sequence[Place]) -> Tensor:
         """The logits [rows, vocabulary] after each row's piece of ids."""
-        width = max(map(len, pieces))
-        ids = self.sent([[*piece, *[0] * (width - len(piece))] for piece in pieces])
-        table = self.table([place._replace(new=len(piece)) for place, piece in zip(places, pieces, strict=True)])
-        return _forward(self.root, self.cache, ids, table, is_opening=not any(place.past for place in places))
+        rows, width = len(pieces), max(map(len, pieces))
+        padded = _rounded_up(rows), _rounded_up(max(width, FEWEST_TOKENS))
+        if records := math.prod(padded) <= self._most_tokens:
+            rows, width = padded
+        idle, is_opening = rows - len(pieces), not any(place.past for place in places)
+        ids = self.sent([[*piece, *[0] * (width - len(piece))] for piece in [*pieces, *[()] * idle]])
+        places = [place._replace(new=len(piece)) for place, piece in zip(places, pieces, strict=True)]
+        return self._logits(ids, self.table(places + [Place()] * idle), is_opening, records)[: len(pieces)]
 
     def table(self, places: Sequence[Place]) -> Tensor:
         return self.sent(places, torch.int32)
@@ -60,18 +72,35 @@ class Decoder:
         return power_of_two(max(count, min(self.cache.slots, FEWEST_ROWS))) if self._records else count
 
     def step(self, tokens: Tensor, table: Tensor) -> Tensor:
-        """The logits after one token for each row. They last until the next step."""
-        if len(tokens) not in self._steps:
-            forward = partial(_forward, self.root, self.cache)
-            self._steps[len(tokens)] = Replayed(forward, self._pool) if self._records else forward
-        return self._steps[len(tokens)](ids=tokens[:, None], table=table)
+        """The logits after one token for each row."""
+        return self._logits(tokens[:, None], table, False, self._records)
+
+    def _logits(self, ids: Tensor, table: Tensor, is_opening: bool, records: bool) -> Tensor:
+        """The head stays out of the graphs, or each would keep its logits."""
+        head = role_of(self.root)
+        assert isinstance(head, Head)
+        forward: Callable[..., Tensor] = partial(_last_hidden, head, self.root, self.cache, is_opening)
+        if records:
+            forward = self._passes.setdefault((len(ids), ids.shape[1], is_opening), Replayed(forward, self._pool))
+        return head.logits(self.root, forward(ids=ids, table=table))
 
 
-def _forward(root: Any, cache: Cache, ids: Tensor, table: Tensor, *, is_opening: bool = False) -> Tensor:
-    head, continuation = role_of(root), Continuation(cache, table, is_opening=is_opening)
-    assert isinstance(head, Head)
+def _last_hidden(head: Head, root: Any, cache: Cache, is_opening: bool, ids: Tensor, table: Tensor) -> Tensor:
+    continuation = Continuation(cache, table, is_opening=is_opening)
     inputs = {"input_ids": ids, "position_ids": continuation.positions(ids.shape[1]), "continuation": continuation}
     hidden = head.run_backbone(root, inputs).last_hidden_state
     if ids.shape[1] > 1:
-        hidden = hidden.take_along_dim(table[:, NEW, None, None].long() - 1, 1)
-    return head.logits(root, hidden[:, 0])
+        hidden = hidden.take_along_dim((table[:, NEW, None, None].long() - 1).clamp(min=0), 1)
+    return hidden[:, 0]
+
+
+def _launch_bound_tokens(root: Any) -> float:
+    per_layer = root.num_parameters(exclude_embeddings=True) / root.config.get_text_config().num_hidden_layers
+    speed = LARGE_CARD if Card.of(root.device).has_large_shared_memory else 1
+    return min(speed * LAUNCH_BOUND / per_layer, MOST_TOKENS)
+
+
+def _rounded_up(size: int) -> int:
+    """To a power of two, or to one and a half times one."""
+    step = max(power_of_two(size) // 4, 1)
+    return ceil_div(size, step) * step

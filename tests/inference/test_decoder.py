@@ -51,9 +51,11 @@ def passes(model):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    """Steps are queued ahead, and padded with idle rows."""
-    monkeypatch.setitem(batching.STEPS_AHEAD, "cpu", 3)
-    monkeypatch.setitem(batching.STEPS_MEANWHILE, "cpu", (5, 7))
+    """Steps are queued ahead. They are padded with idle rows, and so are the prompts, to the shapes of graphs."""
+    monkeypatch.setattr(Decoder, "follow_weights", lambda decoder: vars(decoder).update(_most_tokens=100, _pool=None))
+    monkeypatch.setattr("areno.inference.decoder.Replayed", lambda forward, _: forward)
+    monkeypatch.setitem(batching.STEPS_AT_ONCE, "cpu", 2)
+    monkeypatch.setitem(batching.STEPS_MEANWHILE, "cpu", 4)
     monkeypatch.setattr(Decoder, "rows_of_step", lambda _, count: count + 1)
 
 
@@ -88,6 +90,27 @@ def test_no_order_of_turns_slots_and_stops_mixes_up_the_rows(seed, request):
             prompts = [prompt + ids + [7] * chance.randrange(3) for prompt, ids in zip(prompts, kept, strict=True)]
 
 
+def test_prompts_take_a_few_shapes_up_to_the_size_that_gets_a_graph(as_on_a_gpu):
+    model, stock = both("qwen3_5_text")
+    generate(model, [[3]], stop_ids=(), max_new_tokens=1)
+    for rows, length, padded in [(1, 3, (1, 16)), (5, 16, (6, 16)), (3, 17, (3, 24)), (5, 17, (5, 17))]:
+        prompts = [[3 + row] * length for row in range(rows)]
+        with passes(model) as shapes:
+            completions = generate(model, prompts, stop_ids=(), max_new_tokens=2, cuda_graphs=False)
+        assert shapes[0] == padded
+        assert_scored_alike(stock, prompts, completions, greedy=True)
+
+
+def test_the_next_steps_are_queued_before_the_host_looks_at_any(as_on_a_gpu):
+    (model, _), seen = both("llama"), []
+    generate(model, [[3]], stop_ids=(), max_new_tokens=1)
+    with passes(model) as shapes:
+        generate(
+            model, [[3]], stop_ids=(), max_new_tokens=8, cuda_graphs=False, show=lambda _: seen.append(len(shapes) - 1)
+        )
+    assert seen == [0, 4, 4, 6, 6, 7, 7, 7]
+
+
 def test_a_group_reads_its_prompt_once_and_keeps_one_copy_of_it(monkeypatch):
     (model, _), sizes = both("llama"), []
     generate(model, [[3]], stop_ids=(), max_new_tokens=1)
@@ -99,7 +122,7 @@ def test_a_group_reads_its_prompt_once_and_keeps_one_copy_of_it(monkeypatch):
 
 
 def test_a_waiting_row_takes_the_slot_of_one_that_has_ended(monkeypatch):
-    monkeypatch.setattr(batching, "STEPS_AHEAD", {})
+    monkeypatch.setattr(batching, "STEPS_AT_ONCE", {})
     monkeypatch.setattr(batching, "STEPS_MEANWHILE", {})
     model, _ = both("llama")
     generate(model, [[3]], stop_ids=(), max_new_tokens=1)
@@ -110,7 +133,7 @@ def test_a_waiting_row_takes_the_slot_of_one_that_has_ended(monkeypatch):
 
 
 def test_prompts_are_read_ahead_several_at_a_time_and_every_step_is_full(monkeypatch):
-    monkeypatch.setattr(batching, "STEPS_AHEAD", {})
+    monkeypatch.setattr(batching, "STEPS_AT_ONCE", {})
     monkeypatch.setattr(batching, "STEPS_MEANWHILE", {})
     (model, stock), prompts = both("qwen3_5_text"), [[3, n] for n in range(14)]
     generate(model, [[3]], stop_ids=(), max_new_tokens=1)
@@ -119,19 +142,6 @@ def test_prompts_are_read_ahead_several_at_a_time_and_every_step_is_full(monkeyp
         completions = generate(model, prompts, **options)
     assert [rows for rows, length in shapes if length == 2] == [10, 2, 2]
     assert [rows for rows, length in shapes if length == 1][:11] == [8] * 11
-    assert_scored_alike(stock, prompts, completions, greedy=True)
-
-
-@pytest.mark.parametrize(("first_limit", "queued"), [(4, 2), (33, 4), (50, 5)])
-def test_the_longer_the_rows_the_more_steps_are_queued_before_a_read(first_limit, queued, monkeypatch):
-    monkeypatch.setattr(batching, "STEPS_AHEAD", {})
-    monkeypatch.setattr(batching, "STEPS_MEANWHILE", {"cpu": (2, 5), "cuda": (2, 5)})
-    (model, stock), prompts = both("llama"), [[3, n] for n in range(6)]
-    generate(model, [[3]], stop_ids=(), max_new_tokens=1)
-    options = {"stop_ids": (), "max_new_tokens": [first_limit, *[60] * 5], "batch_size": 4, "cuda_graphs": False}
-    with passes(model) as shapes:
-        completions = generate(model, prompts, **options)
-    assert shapes.index((1, 2)) == first_limit + queued
     assert_scored_alike(stock, prompts, completions, greedy=True)
 
 
@@ -220,12 +230,18 @@ def test_a_step_on_the_kernels(monkeypatch, as_on_a_gpu):
 def test_graphs_are_recorded_once_and_follow_the_weights_and_the_cache(model_type):
     (model, stock), graphs, obstacles = both(model_type), [], []
     sampler = Sampler(model)
-    for limit in (20, 40):
-        with sampler.sampling(stop_ids=range(0, 512, 40), temperature=1.0) as complete:
-            assert_scored_alike(stock, PROMPTS, complete(PROMPTS, max_new_tokens=limit))
-        graphs.append([step.graph for step in sampler._batcher.decoder._steps.values()])
+    for turn, limit in enumerate((20, 20, 40, 30)):
+        with sampler.sampling(stop_ids=(), temperature=1.0) as complete:
+            prompts = [[token + turn for token in prompt] for prompt in PROMPTS]
+            for limits in ([limit, 4, 5, 6, 7], [3] * 5):  # the second go on from the cache
+                completions = complete(prompts, max_new_tokens=limits)
+                assert_scored_alike(stock, prompts, completions)
+                prompts = [[*prompt, *own.ids, 7] for prompt, own in zip(prompts[1:], completions[1:], strict=True)]
+                prompts.append([9])
+        graphs.append({shape: own.graph for shape, own in sampler._batcher.decoder._passes.items()})
         obstacles += [torch.full((2**size,), torch.nan, device="cuda") for size in range(8, 18) for _ in range(8)]
         for weight in [*model.parameters(), *stock.parameters()]:
             weight.data *= 1.1 if weight.requires_grad else 1
-    assert graphs[0] == graphs[1]
-    assert None not in graphs[0]
+    assert graphs[1] == graphs[3]
+    assert None not in graphs[1].values()
+    assert {(length > 1, is_opening) for _, length, is_opening in graphs[1]} == {(0, 0), (1, 0), (1, 1)}

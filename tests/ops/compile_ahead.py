@@ -151,7 +151,8 @@ def others(dtype):
     both_ways(linear_divergence(tensor(8, 16), head, torch.arange(8), teacher, "jsd")[0])
     both_ways(ops.causal_conv1d(tensor(1, 8, 128), tensor(128, 4), tensor(128), seq_idx=DOCUMENTS.seq_idx))
     x, gate, decay = tensor(1, 1, 2, 128), tensor(1, 1, 2), decoding.Decay(tensor(2), tensor(2))
-    decoding.convolve(x.flatten(2), tensor(256, 4), tensor(256), continuation())
+    for length in (1, 2):
+        decoding.convolve(tensor(1, length, 256), tensor(256, 4), tensor(256), continuation())
     decoding.gated_delta_rule(x, x, x, gate, gate, decay, continuation())
     decoding.ssd(x, gate, x, x, tensor(2), decay, continuation())
     for temperature in (0.0, 0.7):

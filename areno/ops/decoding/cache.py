@@ -24,7 +24,7 @@ class Place(NamedTuple):
     """How many of this pass's tokens are real. The rest are padding, and a row with none is idle."""
 
 
-PAST, NEW = Place._fields.index("past"), Place._fields.index("new")
+SLOT, PAST, NEW = map(Place._fields.index, ("slot", "past", "new"))
 
 
 class Buffer:
@@ -33,20 +33,20 @@ class Buffer:
     The kernels do not take the tensor. They read where it is from `address`, which itself never moves.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.address = torch.zeros(1, dtype=torch.int64, device=device)
-        self.tensor = torch.empty(0, device=device)
+    def __init__(self, shape: Sequence[int], like: Tensor) -> None:
+        self.address, self.tensor = like.new_zeros(1, dtype=torch.int64), like.new_empty(0, *shape[1:])
+        self.allocate(shape[0])
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.tensor = self.address.new_empty(shape, dtype=dtype)
+    def allocate(self, count: int) -> None:
+        self.tensor = self.tensor.new_empty(count, *self.tensor.shape[1:])
         self.address.fill_(self.tensor.data_ptr())
 
     def free(self) -> None:
-        self.tensor = self.address.new_empty(0)
+        self.tensor = self.tensor.new_empty(0, *self.tensor.shape[1:])
 
 
 class Cache:
-    """A mixer's buffers get their memory in the first pass, which shows their shapes. None is ever cleared."""
+    """A mixer's buffers are made in the first pass, which shows their shapes. None is ever cleared."""
 
     def __init__(self) -> None:
         self.by_token: dict[Hashable, Buffer] = {}
@@ -54,10 +54,13 @@ class Cache:
         self.tokens = self.slots = 0
 
     def resize(self, tokens: int, slots: int) -> None:
-        """Forgets everything, and frees its memory."""
+        """Forgets everything. All the old memory is freed before any new is taken."""
         self.tokens, self.slots = tokens, slots
         for buffer in (*self.by_token.values(), *self.by_slot.values()):
             buffer.free()
+        for buffers, size in ((self.by_token, tokens), (self.by_slot, slots)):
+            for buffer in buffers.values() if size else ():
+                buffer.allocate(size)
 
     def copy_states(self, sources: Tensor, targets: Tensor) -> None:
         for buffer in self.by_slot.values():
@@ -82,8 +85,8 @@ class Continuation:
         return _buffer(self.cache.by_token, name or next(self._numbers), (self.cache.tokens, *like.shape[2:]), like)
 
     def by_slot(self, shape: Sequence[int], like: Tensor) -> Buffer:
-        """For a state of this shape, with the dtype of `like`. It has a spare slot after the last."""
-        return _buffer(self.cache.by_slot, next(self._numbers), (self.cache.slots + 1, *shape), like)
+        """For a state of this shape, with the dtype of `like`."""
+        return _buffer(self.cache.by_slot, next(self._numbers), (self.cache.slots, *shape), like)
 
     def positions(self, length: int) -> Tensor:
         """int64 [rows, length]. Padding repeats the position of the row's last token."""
@@ -97,10 +100,8 @@ class Continuation:
 
 def _buffer(buffers: dict[Hashable, Buffer], name: Hashable, shape: tuple[int, ...], like: Tensor) -> Buffer:
     if name not in buffers:
-        buffers[name] = Buffer(like.device)
+        buffers[name] = Buffer(shape, like)
     buffer = buffers[name]
-    if not len(buffer.tensor):
-        buffer.allocate(shape, like.dtype)
     if (buffer.tensor.shape, buffer.tensor.dtype) != (shape, like.dtype):
         raise ValueError(f"the cache holds {buffer.tensor.dtype} {list(buffer.tensor.shape)}, not {like.dtype} {shape}")
     return buffer

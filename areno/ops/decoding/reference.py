@@ -1,4 +1,4 @@
-"""Decoding in PyTorch. It reads the rows' places on the host, so a CUDA graph cannot record it."""
+"""Decoding in PyTorch. Its attention reads the rows' places on the host, so a CUDA graph cannot record that."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from areno.ops.backend import widen
 from areno.ops.convolution import causal_conv1d
-from areno.ops.decoding.cache import NEW, PAST, Buffer, Continuation
+from areno.ops.decoding.cache import NEW, Buffer, Continuation
+from areno.ops.decoding.slots import keep, recalled
 from areno.ops.delta_rule import gated_delta_rule
 from areno.ops.state_space import ssd
 
@@ -78,24 +79,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, scoring: Scoring)
     return out.reshape(rows, heads, length, -1).transpose(1, 2)
 
 
-def _recalled(states: Buffer, continuation: Continuation) -> Tensor:
-    """Each row's state, which is 0 before its first token."""
-    own = states.tensor.index_select(0, continuation.places[:, 0])
-    return own.masked_fill_((continuation.places[:, PAST] == 0).view(-1, *[1] * (own.ndim - 1)), 0)
-
-
-def _keep(own: Tensor, states: Buffer, continuation: Continuation) -> None:
-    """Idle rows write to the spare slot. To leave them out would make a pass over prompts wait for the GPU."""
-    slots = continuation.places[:, 0].where(continuation.places[:, NEW] > 0, continuation.cache.slots)
-    states.tensor.index_copy_(0, slots.long(), own.to(states.tensor.dtype))
-
-
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, history: Buffer, continuation: Continuation, silu: bool
 ) -> Tensor:
-    inputs, earlier = torch.cat([_recalled(history, continuation), x], 1), weight.shape[1] - 1
+    inputs, earlier = torch.cat([recalled(history, continuation), x], 1), weight.shape[1] - 1
     last = continuation.places[:, NEW, None] + torch.arange(earlier, device=x.device)
-    _keep(inputs.take_along_dim(last[..., None], 1), history, continuation)
+    keep(inputs.take_along_dim(last[..., None], 1), history, continuation)
     return causal_conv1d(inputs, weight, bias, activation="silu" if silu else None)[:, earlier:]
 
 
@@ -104,7 +93,7 @@ def scan(
     continuation: Continuation,
 ) -> Tensor:  # fmt: skip
     """The gated delta rule if there is `b`, and else SSD. Padding neither decays the state nor writes to it."""
-    real, state = continuation.is_real(v.shape[1])[..., None], _recalled(states, continuation)
+    real, state = continuation.is_real(v.shape[1])[..., None], recalled(states, continuation)
     step, A = F.softplus(widen(a) + decay.bias).clamp(*decay.limit) * real, -widen(decay.A_log).exp()
     beta = None if b is None else widen(b).sigmoid() * real
     if v.shape[1] == 1:
@@ -115,7 +104,7 @@ def scan(
         options = {"normalize_qk": True, "initial_state": state.mT.contiguous(), "return_final_state": True}
         out, state = gated_delta_rule(q, k, v, step * A, beta, **options)  # type: ignore[arg-type]
         state = state.mT
-    _keep(state, states, continuation)
+    keep(state, states, continuation)
     return out
 
 

@@ -85,6 +85,27 @@ def _scan(
     tl.store(own + value * DK + key, state, both(inside, new > 0))
 
 
+@Relaunched
+@triton.jit
+def _move(
+    OWN: tl.tensor, STATES: tl.tensor, PLACES: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, KEEPS: tl.constexpr
+) -> None:
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    slot, past, new = progress(PLACES, row)
+    own, kept = OWN + row * SIZE + at, memory_of(STATES, OWN.dtype.element_ty) + slot * SIZE + at
+    if KEEPS:
+        tl.store(kept, tl.load(own, at < SIZE), both(at < SIZE, new > 0))
+    else:
+        tl.store(own, tl.load(kept, both(at < SIZE, past > 0), 0.0), at < SIZE)
+
+
+def move_states(own: Tensor, states: Buffer, places: Tensor, *, keeps: bool) -> Tensor:
+    """From `own` [rows, ...] to the rows' slots if it `keeps`, and else the other way. Gives `own`."""
+    size = own.shape[1:].numel()
+    _move[(len(own), ceil_div(size, STATE_TILE))](own, states.address, places, size, STATE_TILE, keeps)
+    return own
+
+
 def convolution_step(
     x: Tensor, weight: Tensor, bias: Tensor | None, history: Buffer, continuation: Continuation, silu: bool
 ) -> Tensor:
