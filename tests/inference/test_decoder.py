@@ -245,3 +245,14 @@ def test_graphs_are_recorded_once_and_follow_the_weights_and_the_cache(model_typ
     assert graphs[1] == graphs[3]
     assert None not in graphs[1].values()
     assert {(length > 1, is_opening) for _, length, is_opening in graphs[1]} == {(0, 0), (1, 0), (1, 1)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
+def test_a_replay_gives_the_bits_of_the_first_call_as_a_resumed_run_needs(model_type):
+    sampler, calls = Sampler(both(model_type)[0].bfloat16()), []
+    for _ in range(3):
+        with sampler.sampling(stop_ids=range(0, 512, 40), temperature=1.0) as complete:
+            calls.append([own.logprobs for own in complete(PROMPTS, max_new_tokens=20)])
+    assert calls[0] == calls[1] == calls[2]
+    assert all(own.graph for own in sampler._batcher.decoder._passes.values()) and sampler.cache.by_token
