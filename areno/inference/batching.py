@@ -30,6 +30,8 @@ STEPS_AT_ONCE = {"cuda": 4}
 """So many steps' tokens go to the host together. It queues as many more before it looks, and ended rows idle."""
 STEPS_MEANWHILE = {"cuda": 16}
 """How many it queues before it reads more prompts. They fill the time that it takes to launch that pass."""
+IDLE_SHARE = 1 / 16
+"""Of the rows. When so many have ended, the host chooses a step's rows anew, for which the device has to wait."""
 SPARE_SLOTS = 1 / 4
 """For each row of a step. More prompts are read when no row is left ready."""
 
@@ -110,7 +112,7 @@ class Batcher:
                 fresh[tuple(request.prompt)].append(request)
         yield from self._take(self._start(resumed, sampling), sampling)
         while self._running:
-            yield from self._until_one_ends(sampling)
+            yield from self._until_some_end(sampling)
         if fresh:
             groups = [own[at : at + most_rows] for own in fresh.values() for at in range(0, len(own), most_rows)]
             yield from self._complete_afresh(deque(groups), sampling)
@@ -128,7 +130,7 @@ class Batcher:
                 meanwhile = islice(self._advance(sampling), self._steps_meanwhile // self._steps_at_once)
                 yield from self._take([*meanwhile, *self._start(groups, sampling)], sampling)
             else:
-                yield from self._until_one_ends(sampling)
+                yield from self._until_some_end(sampling)
 
     def _seat(self, waiting: deque[list[Request]], free: deque[int], starts: list[int], own: int) -> list[list[_Row]]:
         """Takes as many groups from `waiting` as there are free slots for. The slots' areas begin at `own`."""
@@ -169,14 +171,14 @@ class Batcher:
             queued.append(_Queued(rows, [choose(logits, draws, sampling.temperature, sampling.top_p)]))
         return queued
 
-    def _until_one_ends(self, sampling: Sampling) -> Finished:
-        """Then other rows may take its place, or the rest a smaller step. Up to there, the device never waits."""
-        count, behind = len(self._running), []
+    def _until_some_end(self, sampling: Sampling) -> Finished:
+        """Then others may take their places, or the rest a smaller step. Up to there, the device never waits."""
+        fewest, behind = len(self._running) * (1 - IDLE_SHARE), []
         for queued in self._advance(sampling):
             behind.append(queued)
             if len(behind) > 1 or self._steps_at_once == 1:
                 yield from self._take([behind.pop(0)], sampling)
-            if len(self._running) < count:
+            if len(self._running) <= fewest:
                 break
         yield from self._take(behind, sampling)
 

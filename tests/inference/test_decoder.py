@@ -145,6 +145,15 @@ def test_prompts_are_read_ahead_several_at_a_time_and_every_step_is_full(monkeyp
     assert_scored_alike(stock, prompts, completions, greedy=True)
 
 
+def test_a_step_keeps_its_rows_until_a_sixteenth_have_ended(monkeypatch):
+    monkeypatch.setattr(batching, "STEPS_AT_ONCE", {})
+    model, _ = both("llama")
+    generate(model, [[3]], stop_ids=(), max_new_tokens=1)
+    with passes(model) as shapes:
+        generate(model, [[3, 4]] * 32, stop_ids=(), max_new_tokens=[2, 4, *[5] * 30], cuda_graphs=False)
+    assert [rows for rows, _ in shapes[1:]] == [32, 32, 32, 30]
+
+
 def test_the_next_turn_reads_only_its_new_tokens_and_the_cache_is_then_given_back():
     sampler = Sampler(both("qwen3_5_text")[0], cuda_graphs=False)
     with sampler.sampling(stop_ids=()) as complete:
