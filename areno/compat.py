@@ -88,6 +88,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def addresses(model: nn.Module) -> list[int]:
+    """Of all its weights and buffers. `parameters()` and `buffers()` take several times as long, to name each."""
+    own = (kind.values() for module in model.modules() for kind in (module._parameters, module._buffers))
+    return [tensor.data_ptr() for tensors in own for tensor in tensors if tensor is not None]
+
+
 def is_checkpointing() -> bool:
     """Whether activation checkpointing intercepts what autograd saves just now. There is no public way to ask."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]

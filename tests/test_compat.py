@@ -22,6 +22,11 @@ def test_every_kind_of_hook_is_seen(kind):
     assert not compat.has_hooks(module)
 
 
+def test_addresses_are_those_of_all_weights_and_buffers():
+    model = tiny_model("llama", lora=True)
+    assert set(compat.addresses(model)) == {tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+
+
 def test_checkpointing_is_told_from_other_hooks():
     x, seen = torch.ones(1, requires_grad=True), [compat.is_checkpointing()]
     checkpoint(lambda x: seen.append(compat.is_checkpointing()), x, use_reentrant=False)

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from areno import compat
 from areno.engine.registry import unwrapped
 from areno.engine.replay import Replayed
 from areno.layers.head import Head
@@ -43,8 +43,7 @@ class Decoder:
 
     def follow_weights(self) -> None:
         """A graph reads each weight where it was at the time. If one has moved since, the graphs are recorded anew."""
-        addresses = [tensor.data_ptr() for tensor in chain(self.root.parameters(), self.root.buffers())]
-        if self._records and addresses != self._addresses:
+        if self._records and (addresses := compat.addresses(self.root)) != self._addresses:
             self._passes, self._addresses, self._pool = {}, addresses, torch.cuda.graph_pool_handle()
             self._most_tokens = _launch_bound_tokens(self.root)
 

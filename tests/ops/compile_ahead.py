@@ -106,7 +106,8 @@ def products(dtype):
         gate_up, down = projection(64, 256, 256, rank=rank), projection(256, 64, rank=rank)
         both_ways(lora_mlp(tensor(8, 64), gate_up, down, Gate("silu")))
     with torch.no_grad():
-        for height, rank in [(256, LARGEST_FUSED_RANK), (256, 16), (8448, LARGEST_FUSED_RANK)][: 3 if half else 1]:
+        sizes = [(256, LARGEST_FUSED_RANK), (256, 16), (8448, LARGEST_FUSED_RANK), (16384, 16)]
+        for height, rank in sizes if half else sizes[:1]:
             lora_linear(tensor(64, 1, 1024), projection(1024, height, 64, rank=2 * rank))
     gate_up = experts.Projection(to_nf4(tensor(2, 512, 256).detach()))
     down = experts.Projection(tensor(2, 256, 256).detach(), Adapter(wide(2, 32, 256), wide(2, 256, 32), 2.0))

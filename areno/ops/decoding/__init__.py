@@ -26,11 +26,11 @@ def attend(
     else:
         from areno.ops.decoding.reference import attend_to_cache, remember
 
+    if not continuation.is_opening:
+        return attend_to_cache(q, k, v, keys, values, continuation, scoring)
     remember(k, v, keys, values, continuation)
-    if continuation.is_opening:
-        documents = Documents.from_positions(continuation.positions(q.shape[1]))
-        return causal_attention(q, k, v, documents, **scoring._asdict())
-    return attend_to_cache(q, keys, values, continuation, scoring)
+    documents = Documents.from_positions(continuation.positions(q.shape[1]))
+    return causal_attention(q, k, v, documents, **scoring._asdict())
 
 
 def convolve(

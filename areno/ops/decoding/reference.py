@@ -47,7 +47,11 @@ def remember(k: Tensor, v: Tensor, keys: Buffer, values: Buffer, continuation: C
     keys.tensor[tokens], values.tensor[tokens] = k[real], v[real]
 
 
-def attend_to_cache(q: Tensor, keys: Buffer, values: Buffer, continuation: Continuation, scoring: Scoring) -> Tensor:
+def attend_to_cache(
+    q: Tensor, k: Tensor, v: Tensor, keys: Buffer, values: Buffer, continuation: Continuation, scoring: Scoring
+) -> Tensor:
+    """Which first gets k and v."""
+    remember(k, v, keys, values, continuation)
     positions = continuation.positions(q.shape[1])
     seen = torch.arange(int(positions.max()) + 1, device=q.device)
     # What nobody has written may be NaN. Past its end a row reads its last token again, and an idle row reads zeros.

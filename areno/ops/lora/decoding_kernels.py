@@ -34,6 +34,8 @@ class Tile(NamedTuple):
 
 
 WIDE, LARGE, SMALL, FLOAT32 = Tile(128, 64, 4, 4), Tile(64, 128, 4, 5), Tile(64, 64, 4, 3), Tile(32, 32, 4, 2, 32)
+DEEP, DEEP_WEIGHTS = Tile(128, 128, 4, 4), 2**24
+"""For more than so many weights, as long as each program gets a multiprocessor to itself."""
 
 
 def _tile(x: Tensor, outputs: int, rank: int) -> Tile:
@@ -41,6 +43,8 @@ def _tile(x: Tensor, outputs: int, rank: int) -> Tile:
         return FLOAT32
     if not has_large_shared_memory(x):
         return SMALL
+    if rank <= 16 and outputs <= MULTIPROCESSORS * DEEP.columns and outputs * x.shape[1] > DEEP_WEIGHTS:
+        return DEEP
     if outputs > MULTIPROCESSORS * LARGE.columns:
         return WIDE
     return LARGE if rank <= 16 else LARGE._replace(stages=3)  # or the factor's tiles would not fit

@@ -31,13 +31,13 @@ def _rms_norm_forward(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < width)
+    factor = tl.load(W + column, column < width, 0.0).to(tl.float32) + OFFSET
     s = tl.load(X + row * x_stride + column, inside, 0.0).to(tl.float32)
     if RESIDUAL is not None:
         s += tl.load(RESIDUAL + row * residual_stride + column, inside, 0.0).to(tl.float32)
         rounded = narrow(s, S.dtype.element_ty)  # the backward, and the next layer, see this very value
         tl.store(S + row * width + column, rounded, inside)
         s = rounded.to(tl.float32)
-    factor = tl.load(W + column, column < width, 0.0).to(tl.float32) + OFFSET
     store(Y + row * width + column, s * tl.rsqrt(tl.sum(s * s, 1, keep_dims=True) / width + EPS) * factor, inside)
 
 

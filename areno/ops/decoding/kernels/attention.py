@@ -27,9 +27,9 @@ TILE_BYTES = 2**14
 
 
 @triton.jit
-def _copy(SOURCE: tl.tensor, TARGET: tl.tensor, token: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _copy(SOURCE: tl.tensor, TARGET: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> None:
     column = tl.arange(0, triton.next_power_of_2(WIDTH))
-    target = memory_of(TARGET, SOURCE.dtype.element_ty) + token * WIDTH
+    target = memory_of(TARGET, SOURCE.dtype.element_ty) + index * WIDTH
     tl.store(target + column, tl.load(SOURCE + column, column < WIDTH), column < WIDTH)
 
 
@@ -58,11 +58,14 @@ def _heads(X: tl.tensor, index: tl.tensor, exists: tl.tensor, DIM: tl.constexpr)
 @Relaunched
 @triton.jit(do_not_specialize=["length", "window"])
 def _attend(
-    Q: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, PLACES: tl.tensor, SINKS: tl.tensor, OUT: tl.tensor,
-    LSE: tl.tensor, length: int, window: int, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, KEYS: tl.tensor, VALUES: tl.tensor, PLACES: tl.tensor, SINKS: tl.tensor,
+    OUT: tl.tensor, LSE: tl.tensor, length: int, window: int, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """OUT is [rows, length, heads, parts, V_DIM]. Only several parts need LSE, which is like it but for the last."""
+    """OUT is [rows, length, heads, parts, V_DIM]. Only several parts need LSE, which is like it but for the last.
+
+    K and V are each row's one new token, if the cache lacks it. Every program that reads it there writes it first.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     row, group = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     part, parts, query = tl.program_id(2), tl.num_programs(2), tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
@@ -77,6 +80,12 @@ def _attend(
 
     q = _heads(Q, index, token < length, DIM)
     keys, values = memory_of(KEYS, q.dtype), memory_of(VALUES, q.dtype)
+    if K is not None:
+        if new > 0:
+            own = tokens_at(past, where) * KV_HEADS + group
+            _copy(K + tl.program_id(0) * DIM, KEYS, own, DIM)
+            _copy(V + tl.program_id(0) * V_DIM, VALUES, own, V_DIM)
+        tl.debug_barrier()
     column = tl.arange(0, max(triton.next_power_of_2(V_DIM), 16))[None, :]
     out = tl.zeros((QUERIES, column.shape[1]), tl.float32)
     top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
@@ -118,8 +127,13 @@ def remember(k: Tensor, v: Tensor, keys: Buffer, values: Buffer, continuation: C
     _remember[(len(k),)](k, v, keys.address, values.address, continuation.places, *sizes)
 
 
-def attend_to_cache(q: Tensor, keys: Buffer, values: Buffer, continuation: Continuation, scoring: Scoring) -> Tensor:
-    (rows, length, heads, dim), (kv_heads, v_dim) = q.shape, values.tensor.shape[1:]
+def attend_to_cache(
+    q: Tensor, k: Tensor, v: Tensor, keys: Buffer, values: Buffer, continuation: Continuation, scoring: Scoring
+) -> Tensor:
+    (rows, length, heads, dim), (kv_heads, v_dim) = q.shape, v.shape[2:]
+    if length > 1:
+        remember(k, v, keys, values, continuation)
+    own = (k.contiguous(), v.contiguous()) if length == 1 else (None, None)
     grid = (rows * kv_heads, ceil_div(length * heads // kv_heads, QUERIES.value))
     parts = min(power_of_two(MULTIPROCESSORS // (grid[0] * grid[1])), MOST_PARTS.value)
     out = q.new_empty(rows, length, heads, v_dim)
@@ -128,7 +142,7 @@ def attend_to_cache(q: Tensor, keys: Buffer, values: Buffer, continuation: Conti
     tile = min(TILE_BYTES // (tile_width(max(dim, v_dim)) * q.element_size()), 64)
     stages = 1 if tile < 32 else 4 if tile == 32 and has_large_shared_memory(q) else 2
     _attend[(*grid, parts)](
-        q.contiguous(), keys.address, values.address, continuation.places, scoring.sinks, partial, lse,
+        q.contiguous(), *own, keys.address, values.address, continuation.places, scoring.sinks, partial, lse,
         length, scoring.window or 2**30, scoring.scale, scoring.softcap, heads, kv_heads, dim, v_dim, max(tile, 16),
         num_stages=stages,
     )  # fmt: skip
