@@ -176,7 +176,7 @@ class Batcher:
         fewest, behind = len(self._running) * (1 - IDLE_SHARE), []
         for queued in self._advance(sampling):
             behind.append(queued)
-            if len(behind) > 1 or self._steps_at_once == 1:
+            if len(behind) > 1 or self._steps_at_once == 1:  # a CPU has nothing to do meanwhile
                 yield from self._take([behind.pop(0)], sampling)
             if len(self._running) <= fewest:
                 break

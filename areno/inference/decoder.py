@@ -22,8 +22,10 @@ FEWEST_ROWS = 16
 """Of a graph, if the cache has so many slots. A step takes no longer for 16 rows than for one."""
 FEWEST_TOKENS, MOST_TOKENS = 16, 8192
 """Of each row and of all, in a graph that reads prompts. Its activations keep their memory for good."""
-LAUNCH_BOUND, LARGE_CARD = 1e11, 6
-"""Tokens times weights per layer, below which launching a pass takes longer than running it; an H100's factor."""
+LAUNCH_BOUND = 1e11
+"""Tokens times weights per layer, below which a consumer card runs a pass in less time than the host launches it."""
+LARGE_CARD = 6
+"""How many times as fast an H100 is."""
 
 
 class Decoder:

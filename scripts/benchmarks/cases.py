@@ -104,11 +104,11 @@ CASES = {
         training("llama-1b", "areno", "spread", **SAMPLING, batches=16, profiled=0, new_tokens=(32, 1024), gib=8),
     ]),
     "grpo": Case("4 prompts a step, with 8 completions each", "trainers.grpo", FEW_ROWS | {"new_tokens": 4}, [
-        training("llama-1b", "areno trl", rows=4, new_tokens=128, warm=1, timed=2, gib=22),
+        training("llama-1b", "areno trl", rows=4, new_tokens=128, warm=8, timed=8, gib=22),
     ]),
     "gap": Case("The sampler against the trainer", "gap.gap", {"checkpoint": None, "steps": 2, "new_tokens": 4}, [
         training("smollm2-135m", "areno", dtype, dtype=dtype, rows=8, steps=8, new_tokens=64, gib=6)
-        for dtype in ("bfloat16", "float32")
+        for dtype in ("bfloat16", "float16", "float32")
     ]),
     "distill": Case("A step of distillation", "steps.distill", SMALL_MODEL, [
         training("llama-1b", "sft teacher areno", "from-8b", teacher="llama-8b", rows=4, gib=36),

@@ -50,7 +50,7 @@ def remember(k: Tensor, v: Tensor, keys: Buffer, values: Buffer, continuation: C
 def attend_to_cache(
     q: Tensor, k: Tensor, v: Tensor, keys: Buffer, values: Buffer, continuation: Continuation, scoring: Scoring
 ) -> Tensor:
-    """Which first gets k and v."""
+    """Adds k and v to the cache first."""
     remember(k, v, keys, values, continuation)
     positions = continuation.positions(q.shape[1])
     seen = torch.arange(int(positions.max()) + 1, device=q.device)

@@ -1,7 +1,7 @@
 """One token of the convolution, and of a scan. Each reads its state once and writes it once, in place.
 
 The formula of both scans is that of `reference.scan_step`. The rows of a state [values, keys] do not mix, so a program
-takes some of them.
+takes some of them. A longer pass takes the training kernels, and `_move` hands them the states.
 """
 
 import triton
