@@ -7,11 +7,11 @@ from torch import Tensor
 
 from areno.engine.plugin import TINY, Plugin
 from areno.layers import Attention, GatedMLP, RMSNorm
-from areno.layers.linear import project
+from areno.layers.linear import project, project_gated
 from areno.layers.mixers.mamba import MIXER_TARGETS, Mamba2Mixer, redraw_mixers
 from areno.layers.mlp import activation_name
 from areno.layers.role import can_bypass, stock
-from areno.ops.activation import Gate, activate_and_mul
+from areno.ops.activation import Gate
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class SharedMLP(GatedMLP):
             return stock(module)(hidden_states, layer_idx)
         own = module.gate_up_proj_adapter_list[module.layer_dic[layer_idx]]
         gate_up = project(hidden_states, module.gate_up_proj) + own(hidden_states)
-        return project(activate_and_mul(gate_up, Gate(activation)), module.down_proj)
+        return project_gated(gate_up, Gate(activation), module.down_proj)
 
 
 PLUGIN = Plugin(

@@ -68,8 +68,6 @@ class RotaryAttention(Attention):
     """Where the module keeps its sliding window, such as "config.sliding_window"."""
     softcap: str | None = None
     """Where it keeps the soft cap of its scores."""
-    sinks: str | None = None
-    """Where it keeps each head's score that joins the softmax without a value."""
     rotates: str | None = None
     """Where it says whether this layer rotates at all."""
     output_gate: bool = False
@@ -82,6 +80,8 @@ class RotaryAttention(Attention):
     """The last projection."""
     query_scale: Callable[[Any, Any], Tensor | float] | None = None
     """A further factor on the queries, from the module and `position_ids`: a number, or [batch, length]."""
+    sinks: str | None = None
+    """Where the module keeps each head's score that joins the softmax without a value."""
 
     def projections(self, module: Any) -> list[nn.Module]:
         return [getattr(module, name) for name in self.qkv]
