@@ -23,6 +23,7 @@ from areno.inference.completion import Completion, Request, Sampling
 from areno.inference.decoder import Decoder
 from areno.ops.decoding import choose
 from areno.ops.decoding.cache import NEW, PAST, Place
+from areno.ops.download import Download
 
 PROMPT_TOKENS = 8192
 """In one pass, with padding. A longer prompt goes alone."""
@@ -75,16 +76,10 @@ class _Queued:
     """Tokens and their log-probabilities, for each step and row, on their way from a device that may still be busy."""
 
     def __init__(self, rows: list[_Row], steps: list[tuple[Tensor, Tensor]]) -> None:
-        self.rows, self._arrival = rows, torch.cuda.Event() if steps[0][0].is_cuda else None
-        columns = (torch.stack(column, 1) for column in zip(*steps, strict=True))
-        self._columns = [column.to("cpu", non_blocking=column.is_cuda) for column in columns]
-        if self._arrival:
-            self._arrival.record(torch.cuda.current_stream(steps[0][0].device))
+        self.rows, self._columns = rows, Download(*(torch.stack(column, 1) for column in zip(*steps, strict=True)))
 
     def __iter__(self) -> Iterator[tuple[_Row, list[int], list[float]]]:
-        if self._arrival:
-            self._arrival.synchronize()
-        return zip(self.rows, *(column.tolist() for column in self._columns), strict=False)
+        return zip(self.rows, *(column.tolist() for column in self._columns.wait()), strict=False)
 
 
 class Batcher:

@@ -14,8 +14,7 @@ from areno.engine.registry import unwrapped
 from areno.engine.replay import Replayed
 from areno.layers.head import Head
 from areno.layers.role import role_of
-from areno.ops.backend import ceil_div, power_of_two
-from areno.ops.card import Card
+from areno.ops.backend import ceil_div, has_large_shared_memory, power_of_two
 from areno.ops.decoding.cache import NEW, Cache, Continuation, Place
 
 FEWEST_ROWS = 16
@@ -97,7 +96,7 @@ def _last_hidden(head: Head, root: Any, cache: Cache, is_opening: bool, ids: Ten
 
 def _launch_bound_tokens(root: Any) -> float:
     per_layer = root.num_parameters(exclude_embeddings=True) / root.config.get_text_config().num_hidden_layers
-    speed = LARGE_CARD if Card.of(root.device).has_large_shared_memory else 1
+    speed = LARGE_CARD if has_large_shared_memory(next(root.parameters())) else 1
     return min(speed * LAUNCH_BOUND / per_layer, MOST_TOKENS)
 
 

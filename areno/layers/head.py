@@ -19,6 +19,7 @@ from areno.layers.linear import is_plain_linear
 from areno.layers.role import Role, has_cache, role_of, stock
 from areno.ops.attention.documents import Documents
 from areno.ops.backend import compute_dtype
+from areno.ops.download import Download
 from areno.ops.logprobs import linear_logprobs
 from areno.ops.logprobs.chunked import chunks, wide_linear
 from areno.ops.logprobs.divergence import Predictions, linear_divergence
@@ -170,12 +171,10 @@ def _start_finding_rows(trained: Tensor) -> Callable[[], Tensor | None]:
     """
     if torch.compiler.is_compiling() or (trained.is_cuda and torch.cuda.is_current_stream_capturing()):
         return lambda: None
-    count = trained.sum().to("cpu", non_blocking=trained.is_cuda)
-    arrived = torch.cuda.current_stream().record_event() if trained.is_cuda else None
+    counted = Download(trained.sum())
 
     def rows() -> Tensor | None:
-        if arrived is not None:
-            arrived.synchronize()
+        (count,) = counted.wait()
         return (~trained).byte().argsort(stable=True)[: int(count)] if count < 0.97 * len(trained) else None
 
     return rows
