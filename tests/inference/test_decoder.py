@@ -254,6 +254,10 @@ def test_graphs_are_recorded_once_and_follow_the_weights_and_the_cache(model_typ
     assert graphs[1] == graphs[3]
     assert None not in graphs[1].values()
     assert {(length > 1, is_opening) for _, length, is_opening in graphs[1]} == {(0, 0), (1, 0), (1, 1)}
+    with sampler.sampling(stop_ids=range(0, 512, 10), temperature=1.0) as complete:
+        completions = complete(PROMPTS, max_new_tokens=20)
+    assert_scored_alike(stock, PROMPTS, completions)
+    assert not all(own.truncated for own in completions)
 
 
 @pytest.mark.gpu
